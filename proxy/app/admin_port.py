@@ -48,7 +48,7 @@ def advertised(settings: Settings, url: str, admin_url: str) -> AbstractContextM
 
 def _build_api(parts: Parts) -> Api:
     path, logs, archive = parts.path, parts.logs, parts.coroner.archive
-    quarantine, state_dir = path.court.quarantine, _state_dir(parts.live.settings)
+    quarantine, state_dir = path.poison.quarantine, _state_dir(parts.live.settings)
     crew = Crew(
         parts.live, parts.fleet, path.directory, partial(_supervisor_of, parts), lambda: path.gateway.draining
     )

@@ -20,7 +20,7 @@ def add_demo_controls(parts: Parts, url: str) -> None:
     def pid_of(name: str) -> int | None:
         return next((each.driver.pid for each in parts.roster.supervisors if each.backend.name == name), None)
 
-    demo = Demo(parts.fleet, url, pid_of)
+    demo = Demo(parts.fleet, url, pid_of, parts.path.poison.deaths.excuse)
     parts.admin_routes.add("POST", "/page/demo/answer", demo.answer)
     parts.admin_routes.add("POST", "/page/demo/engines/{name}/{how}", demo.break_engine)
     # A later route replaces an earlier one, so extras.js, which is empty elsewhere, becomes the panel.

@@ -15,7 +15,7 @@ from proxy.gateway.crowding import Crowding
 from proxy.gateway.dispatch import Dispatcher
 from proxy.gateway.gateway import Gateway
 from proxy.gateway.picker import Picker
-from proxy.gateway.poison.court import Court
+from proxy.gateway.poison.detector import PoisonDetector
 from proxy.gateway.realtime import Realtime
 from proxy.gateway.resume.stream import Resumer
 from proxy.gateway.routing.router import Router
@@ -44,11 +44,11 @@ class RequestPath:
         router = Router(live, fleet, directory, StoredResponses(fleet, client))
         self.crowding = crowding = Crowding(fleet, recorder)
         self.picker = picker = Picker(fleet, crowding, live, router.can_fall_back)
-        self.court = court = Court(fleet, picker, live, recorder)
+        self.poison = poison = PoisonDetector(fleet, picker, live, recorder)
         self._learner = Learner(client, logs.log, eager=settings.resume.mode != "off")
         self._upstream = Upstream(settings.retry.connect_timeout)
         resumer = Resumer(live, self._learner, client, recorder)
-        usher = Usher(picker, court, crowding)
+        usher = Usher(picker, poison, crowding)
         dispatcher = Dispatcher(live, router, usher, self._upstream, resumer, recorder, tracer)
         cors = Cors(live, directory, open_by_default=not _limits_origins(settings))
         realtime = Realtime(live, router, picker, session)
@@ -58,14 +58,14 @@ class RequestPath:
         fleet.subscribe_to_notices(self._on_notice)
 
     def publish(self, metrics: Metrics) -> None:
-        gateway, picker, court = self.gateway, self.picker, self.court
+        gateway, picker, poison = self.gateway, self.picker, self.poison
         metrics.gauge(
             "requests_in_flight", "Requests now in Lifeline, held ones too.", lambda: gateway.in_flight
         )
         metrics.gauge("requests_held", "Requests now waiting for a backend.", lambda: picker.held)
         metrics.gauge("requests_queued", "Requests now waiting for room on one.", lambda: len(picker.queue))
         metrics.gauge("request_body_bytes", "Bodies now in memory.", lambda: gateway.door.uploads.bytes_held)
-        metrics.gauge("quarantined_requests", "Fingerprints now refused.", lambda: len(court.quarantine))
+        metrics.gauge("quarantined_requests", "Fingerprints now refused.", lambda: len(poison.quarantine))
         metrics.gauge_by_backend(
             "backend_concurrency_limit", "The most requests that a backend gets at once.", self.crowding.limit
         )
@@ -76,7 +76,6 @@ class RequestPath:
         self._upstream.forget_all()  # They were made with the old certificates.
 
     async def close(self) -> None:
-        self.court.close()
         self._upstream.forget_all()
         await self._learner.close()
 

@@ -64,6 +64,7 @@ class Backend:
         self.name = name
         self.url = url
         self.identity = url or name  # The same in every Lifeline that fronts this engine.
+        self.command = ""  # Stands for how its engine is run, where Lifeline knows that.
         self.probe_key = probe_key
         self.tls: ssl.SSLContext | None = None
         self.server_name: str | None = None  # For TLS and the Host header, if the url has a bare address.

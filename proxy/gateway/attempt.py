@@ -119,7 +119,7 @@ class Attempt:
         # Only once for a stall, so that one slow prefill does not tour the fleet.
         kinds = [reason.kind, *(setback.failure.kind for setback in self._call.setbacks)]
         has_toured = reason.kind is FailureKind.STALLED and kinds.count(reason.kind) > 1
-        if not has_toured and not self._turn.is_on_trial and self._may_move():
+        if not has_toured and self._may_move():
             self.evict(reason)
 
     def on_head(self, status: int, headers: RawHeaders) -> None:
@@ -197,7 +197,7 @@ class Attempt:
         return await self._done
 
     def _open_lane(self, run: TokenRun) -> Shortcut | None:
-        if self._turn.trial is not None or not self._client.is_chunked:
+        if self._turn.is_on_trial or not self._client.is_chunked:
             return None
         self._events, self._lane = self.events, Lane(run, self._client, self._evidence)
         return self._lane.carry
@@ -232,7 +232,7 @@ class Attempt:
     def _record_progress(self) -> None:
         self._lease.record_progress()
         self._events += 1
-        if self._events == 1 or self._turn.trial is not None:
+        if self._events == 1 or self._turn.is_on_trial:
             self._turn.note_progress(self._events)
 
     def _throttle(self, paused: bool) -> None:

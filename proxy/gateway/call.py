@@ -95,10 +95,10 @@ class Call:
     setbacks: list[Setback] = field(default_factory=list)
     turned_away: list[Backend] = field(default_factory=list)  # Since the last attempt, at no cost of one.
     unfit: set[Backend] = field(default_factory=set)  # They lack its model, or a safe way to resume it.
+    preferred: Backend | None = None  # It goes nowhere else while this one is available.
+    went_to_broken_engine: bool = False  # As a suspect, so that this failure says nothing of it.
     fingerprint: str = ""  # Computed only while some request is under suspicion.
     crowded_out: int = 0  # Failures for an engine's want of descriptors, which cost no attempt.
-    was_suspected: bool = False
-    awaited_trial: float = 0.0
     waiting_since: float | None = None
     queued_since: float | None = None
     was_held: bool = False
@@ -136,7 +136,8 @@ class Call:
 
     def fit_backends(self) -> list[Backend]:
         available = self.pool.available()
-        return [backend for backend in available if backend not in self.unfit] if self.unfit else available
+        fit = [backend for backend in available if backend not in self.unfit] if self.unfit else available
+        return [self.preferred] if self.preferred and self.preferred in fit else fit
 
     def authorization_for(self, backend: Backend) -> str | None:
         return backend.authorization if self.borrows_keys else self.authorization

@@ -16,7 +16,7 @@ from proxy.gateway.crowding import is_out_of_descriptors
 from proxy.gateway.downstream import Answer, Downstream
 from proxy.gateway.giving_up import after_setback
 from proxy.gateway.picker import Picker
-from proxy.gateway.poison.case import LOG_LAG
+from proxy.gateway.poison.detector import LOG_LAG
 from proxy.gateway.recorder import Recorder
 from proxy.gateway.relayed import has_queued_enough, reached_no_engine, take_in
 from proxy.gateway.resume.leg import Leg
@@ -32,6 +32,7 @@ from proxy.wire.failures import Failure, FailureKind
 # A 400 this late was no check at the engine's door: the request was running.
 VALIDATION_TIME = 0.25
 FREE_RETRIES_WHEN_CROWDED = 16
+SHORTEST_TIMEOUT = 0.5  # A client that leaves sooner has changed its mind.
 DOUBT_PATIENCE = 30.0  # An engine that has aborted its work may be silent for seconds before it exits.
 _NO_SIGN_OF_ILLNESS = (FailureKind.BUSY, FailureKind.STALLED, FailureKind.DRAINED)
 _LEFT = Failure(FailureKind.STALLED, "the client left")
@@ -71,9 +72,9 @@ class Dispatcher:
         except ProxyError:
             if stream and call.first_output_at:
                 stream.note_loss()
-            self._usher.court.note_loss(call)
             raise
         finally:
+            self._usher.poison.note_end(call)
             if stream is not None:
                 stream.close()
         return outcome.answer
@@ -89,11 +90,13 @@ class Dispatcher:
                     return None
                 may_move = partial(_may_move, call, turn, stream, self._usher.picker)
                 attempt = Attempt(call, turn, client, leg, self._means, may_move)
+                if turn.is_on_trial:
+                    self._usher.poison.note_sending(call)
                 outcome = await attempt.run()
             finally:
-                self._usher.end_turn(call, turn)
+                self._usher.end_turn(turn)
             if relayed := outcome.failure and outcome.failure.relayed:
-                await take_in(call, turn.backend, relayed, self._usher.court, self._means.live.settings)
+                await take_in(call, turn.backend, relayed, self._usher.poison, self._means.live.settings)
             if outcome.failure is not None:
                 outcome = await self._examine(call, turn.backend, attempt, outcome)
             if stream and self._leg_was_unfit(stream, turn.backend, attempt, outcome):
@@ -110,15 +113,15 @@ class Dispatcher:
                 call.attempts = attempts
                 return None
         finally:
-            abandoned = attempt if attempt and attempt.sent_at and outcome is None else None
-            if turn.trial is not None:
-                self._usher.court.note_departure(turn.trial, reached_the_engine=abandoned is not None)
-            elif abandoned is not None:
-                self._usher.court.note_hang_up(
-                    call, Setback(turn.backend, _LEFT, deaths, visit=abandoned.visit())
-                )
+            if attempt and attempt.sent_at and outcome is None:
+                self._note_hang_up(call, Setback(turn.backend, _LEFT, deaths, visit=attempt.visit()))
         await self._recover(call, call.setbacks[-1], stream)
         return None
+
+    def _note_hang_up(self, call: Call, setback: Setback) -> None:
+        """A client that times out on a hung engine will take its request to the next one."""
+        if setback.visit.age - max(setback.visit.outlived, 0) > SHORTEST_TIMEOUT:
+            self._usher.poison.note_failure(call, setback)
 
     def _conclude(self, call: Call, turn: Turn, attempt: Attempt, outcome: Outcome) -> None:
         is_refusal = outcome.failure is not None and outcome.failure is not attempt.leg.doubt
@@ -152,7 +155,7 @@ class Dispatcher:
                 return False
         if stream:
             stream.note_break(attempt.leg)
-        self._usher.note_setback(call, turn, setback)
+        self._usher.note_setback(call, setback)
         return True
 
     async def _next_leg(self, call: Call, stream: Stream | None, backend: Backend) -> Leg | None:

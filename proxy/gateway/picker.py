@@ -1,7 +1,7 @@
 """Seats a request on a backend. It queues while they are all full, and is held while there is none."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from time import monotonic
 
 from proxy.config import Live
@@ -35,13 +35,8 @@ class Picker:
         self._live = live
         self._can_fall_back = can_fall_back
         self._balancer = Balancer()
-        self._in_danger: Collection[Backend] = ()
         self._pacers = PerBackend(lambda: Pacer(live.settings.retry.concurrent_rescues))
         fleet.changed.watch(self._review_queue)
-
-    def avoid(self, backends: Collection[Backend]) -> None:
-        """These are the last choice, for as long as they are in the collection."""
-        self._in_danger = backends
 
     async def pick(self, call: Call) -> tuple[Backend, Slot | None]:
         """The caller must `leave` the seat. Raises ProxyError when the request may wait no longer."""
@@ -160,7 +155,7 @@ class Picker:
 
     def _choose(self, call: Call, candidates: list[Backend]) -> Backend:
         now = monotonic()
-        if call.setbacks or call.turned_away or self._in_danger or now < self.standing.all_pardoned_at:
+        if call.setbacks or call.turned_away or now < self.standing.all_pardoned_at:
             candidates = self._least_doubted(call, candidates, now)
         loads = self._crowding.loads(candidates)
         routing, conversation = self._live.settings.routing, call.intent.conversation
@@ -172,10 +167,7 @@ class Picker:
 
     def _least_doubted(self, call: Call, candidates: list[Backend], now: float) -> list[Backend]:
         failed = [setback.backend for setback in call.setbacks] + call.turned_away
-        doubts = {
-            each: (each in self._in_danger, failed.count(each), self.standing.is_shunned(each, now))
-            for each in candidates
-        }
+        doubts = {each: (failed.count(each), self.standing.is_shunned(each, now)) for each in candidates}
         fewest = min(doubts.values())
         return [each for each in candidates if doubts[each] == fewest]
 

@@ -98,7 +98,7 @@ class Queue:
             if seat := self._seat(waiter.call):
                 waiter.seat = seat
                 return waiter
-            if not (waiter.call.unfit or waiter.call.setbacks):
+            if not (waiter.call.unfit or waiter.call.setbacks or waiter.call.preferred):
                 full.add(pool)
         return None
 

@@ -6,17 +6,19 @@ from time import monotonic
 from proxy.config import Settings
 from proxy.fleet.backend import Backend
 from proxy.gateway.call import Call
-from proxy.gateway.poison.court import Court
+from proxy.gateway.poison.detector import PoisonDetector
 from proxy.wire.errors import Code
 from proxy.wire.failures import Failure, FailureKind
 from proxy.wire.hop import Relayed
 
 
-async def take_in(call: Call, backend: Backend, error: Relayed, court: Court, settings: Settings) -> None:
+async def take_in(
+    call: Call, backend: Backend, error: Relayed, poison: PoisonDetector, settings: Settings
+) -> None:
     """Raises ProxyError."""
     backend.hear(error.engine)
     if error.code == Code.REQUEST_QUARANTINED.label:
-        raise court.adopt(call, error)
+        raise poison.adopt(call, error.cause, error.incident)
     if error.restarting:
         if error.engine.state == "ready" and backend in call.turned_away:
             # The sidecar serves other models, so only asking again shows when this one is back.

@@ -10,7 +10,7 @@ from prometheus_client import Counter, Histogram
 
 from proxy.fleet.backend import Backend
 from proxy.gateway.call import Call, Setback
-from proxy.gateway.poison.case import Case, Verdict
+from proxy.gateway.poison.strikes import Suspect, Verdict
 from proxy.observe.coroner import Coroner
 from proxy.observe.logs import Logs, describe_error
 from proxy.observe.metrics import Metrics
@@ -76,17 +76,20 @@ class RequestRecorder:
         level = logging.INFO if outcome == "ok" else logging.WARNING
         self._log.log(level, "resume", request_id=call.id, method=str(method), outcome=outcome, **extra)
 
-    def suspected(self, backend: Backend, case: Case) -> None:
+    def suspected(self, backend: Backend, suspect: Suspect) -> None:
         self._coroner.note_suspect(
-            backend, case.request_id, case.fingerprint, str(case.verdict), case.key_name
+            backend, suspect.request_id, suspect.fingerprint, str(suspect.verdict), suspect.key_name
         )
 
-    def judged(self, case: Case) -> None:
-        self._metrics.verdicts.labels(case.verdict).inc()
-        level = logging.ERROR if case.verdict is Verdict.QUARANTINED else logging.INFO
-        named = {"request_id": case.request_id, "fingerprint": case.fingerprint}
+    def judged(self, suspect: Suspect) -> None:
+        self._metrics.verdicts.labels(suspect.verdict).inc()
+        level = logging.ERROR if suspect.verdict is Verdict.QUARANTINED else logging.INFO
+        named = {"request_id": suspect.request_id, "fingerprint": suspect.fingerprint}
         self._log.log(
-            level, f"suspect {case.verdict}", **named, **{"key": case.key_name} if case.key_name else {}
+            level,
+            f"suspect {suspect.verdict}",
+            **named,
+            **{"key": suspect.key_name} if suspect.key_name else {},
         )
 
     def fell_back(self, call: Call, reason: str) -> None:

@@ -1,7 +1,9 @@
 """What the admin port serves for the page. tests/browser looks at the page itself."""
 
+import json
 import re
 
+from tests.harness.processes import LIFELINE, Proxy
 from tests.harness.streams import CHAT
 from tests.harness.waiting import eventually
 
@@ -53,3 +55,21 @@ async def test_files_are_public_and_history_is_not_and_there_is_no_demo(stage, h
     assert sum(step["first_token"][-1] for step in news["traffic"]) == 2
     assert [spell["state"] for spell in before["states"]["backend-1"]] == ["starting", "ready"]
     assert (news["states"]["backend-0"][-1]["state"], news["states"]["backend-1"]) == ("dead", [])
+
+
+async def test_what_the_demos_own_buttons_break_is_not_held_against_its_answer(stage, http):
+    demo = stage.spawn([*LIFELINE, "demo", "--port", "0", "--admin-port", "0"], Proxy, fork=True)
+    await demo.await_listening()
+    await demo.await_state("ready")
+    presses, attempt, kind = ["crash"] * 3, 0, b""
+    async with http.post(f"{demo.admin_url}/page/demo/answer", json={}) as answer:
+        async for line in answer.content:
+            kind = line if line.startswith(b"event:") else kind
+            assert b"error" not in kind, await answer.content.readline()
+            if line.startswith(b"data:") and (text := json.loads(line[5:]))["attempt"] > attempt:
+                if not presses:
+                    break
+                attempt, url = text["attempt"], f"{demo.admin_url}/page/demo/engines/{text['backend']}"
+                async with http.post(f"{url}/{presses.pop()}", json={}) as response:
+                    assert response.status == 200
+    assert await demo.metric("lifeline_engine_deaths_total") == 3

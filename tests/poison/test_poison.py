@@ -43,7 +43,15 @@ async def test_it_kills_two_of_three_whatever_the_client_retries(stage, fault, s
     assert "DEADLY" not in proxy.output
 
 
-async def test_a_client_cannot_escape_its_trial_by_posing_as_a_lifeline_if_chaining_is_off(stage):
+async def test_a_client_cannot_escape_the_quarantine_by_posing_as_a_lifeline(stage):
+    proxy = await stage.run(*fragile(), replicas=3)
+    client = stage.openai(proxy)
+    errors = [await refusal(client, **POISON, extra_headers=HOP) for _ in range(4)]
+    assert [error.code for error in errors] == ["engine_dead"] * 2 + ["request_quarantined"] * 2
+    assert await deaths(proxy) == 2
+
+
+async def test_the_header_of_a_lifeline_is_ignored_if_chaining_is_off(stage):
     proxy = await stage.run(*fragile(), replicas=3, access={"allow_chaining": False})
     error = await refusal(stage.openai(proxy), **POISON, extra_headers=HOP)
     assert (error.code, await deaths(proxy)) == ("request_quarantined", 2)

@@ -10,6 +10,7 @@ class Check(StrEnum):
     WHOLE = "an answer equals the unbroken one"
     STRUCTURED = "a request that fails gets a structured error"
     SAVED = "few requests fail"
+    INNOCENT = "no request is quarantined, since none is poison"
     SPARED = "no healthy engine is killed"
     REPLACED = "every broken engine is replaced"
     OBEYED = "reloads, drains and restarts are carried out"

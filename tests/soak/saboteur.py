@@ -1,6 +1,7 @@
 """`lifeline serve -c FILE`, with bugs that signals set off."""
 
 import asyncio
+import math
 import os
 import signal
 import socket
@@ -15,6 +16,7 @@ import psutil
 from proxy.app.runner import serve
 from proxy.config import load_settings
 from proxy.fleet.lease import Lease
+from proxy.gateway.poison.quarantine import Entry
 from tests.soak.footprint import MIB
 
 LEAK, MISBEHAVE = signal.SIGUSR1, signal.SIGUSR2
@@ -38,6 +40,7 @@ def misbehave(lifeline):
             with socket.fromfd(connection.fd, connection.family, connection.type) as client:
                 client.shutdown(socket.SHUT_WR)
     fleet.backends[1].condemn("on a whim")
+    lifeline.parts.path.poison.quarantine.add(Entry("whim", "chat", "whim", "unknown", None, 0, math.inf))
     fleet.drain = Mock(side_effect=RuntimeError)
     raise RuntimeError
 

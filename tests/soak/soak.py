@@ -77,6 +77,9 @@ class Soak:
         totals = ("requests_saved", "engine_deaths", "engine_restarts")
         figures = {name: int(await self.proxy.metric(f"lifeline_{name}_total")) for name in totals}
         figures["resumes"] = int(await self.proxy.metric("lifeline_resumes_total", outcome="ok"))
+        quarantined = await self.proxy.metric("lifeline_quarantined_requests")
+        verdicts = self.proxy.logs("suspect quarantined")
+        self.findings.expect(Check.INNOCENT, not (quarantined or verdicts), f"{quarantined:g}: {verdicts}")
         self._examine_lives()
         self.proxy.process.send_signal(signal.SIGTERM)
         code = await self.proxy.await_exit(60)

@@ -1,1 +1,1 @@
-"""Finds the request that kills engines, and stops it after the second."""
+"""Finds the request that kills engines, and refuses it."""

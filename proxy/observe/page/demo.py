@@ -1,7 +1,6 @@
 """What the page can do in `lifeline demo` alone: stream an answer, and break the engine that writes it."""
 
 import os
-import secrets
 import signal
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
@@ -12,6 +11,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
+from proxy.fleet.backend import Backend
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.state import UP
 from proxy.gateway.attempt import Attempt
@@ -34,10 +34,17 @@ _ORDER_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 class Demo:
-    def __init__(self, fleet: Fleet, url: str, pid_of: Callable[[str], int | None]) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        url: str,
+        pid_of: Callable[[str], int | None],
+        before_harm: Callable[[Backend], None],
+    ) -> None:
         self._fleet = fleet
         self._url = url
         self._pid_of = pid_of
+        self._before_harm = before_harm
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         """Events of `text` with the engine that wrote it, then one of `end` or `error`."""
@@ -57,6 +64,7 @@ class Demo:
             return problem(404, "not_found", "There is no such engine, or no such way to break one.")
         if backend.state not in UP or (pid := self._pid_of(name)) is None:
             return problem(409, "conflict", f"{name} is down already.")
+        self._before_harm(backend)
         try:
             if how == "kill":
                 os.kill(pid, signal.SIGKILL)
@@ -69,8 +77,7 @@ class Demo:
 
     async def _events(self) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
         """Asks through the main port like any client, once."""
-        # Lifeline knows a suspect request by its body, so each has its own.
-        body = QUESTION | {"stream": True, "user": secrets.token_hex(8)}
+        body = QUESTION | {"stream": True}
         failure, call, heard_at = "The stream was cut.", None, monotonic()
         try:
             async with (

@@ -1,0 +1,90 @@
+"""Keeps each backend's recent deaths, and makes strikes of a request's failures."""
+
+import math
+import re
+from time import monotonic
+
+from proxy.diagnose.diagnosis import Scope
+from proxy.fleet.backend import Backend
+from proxy.fleet.liaison import diagnosis_in
+from proxy.fleet.per_backend import PerBackend
+from proxy.fleet.state import DOWN
+from proxy.gateway.call import Call, Setback
+from proxy.gateway.poison.strikes import EVENTS_TO_PASS, Death, Manner, Strike
+from proxy.wire.failures import FailureKind
+
+# A request that is not streamed shows no progress, so its age decides.
+# The second limit holds if the log shows that some request was to blame.
+JUST_ARRIVED, RECENTLY_ARRIVED = 1.5, 30.0
+RECENT, KEPT = 120.0, 8
+_MANNERS = {FailureKind.STALLED: Manner.HUNG, FailureKind.CUT: Manner.KILLED}
+_MANNERS |= dict.fromkeys((FailureKind.DEAD, FailureKind.ERROR), Manner.CRASHED)
+
+
+class Deaths:
+    def __init__(self) -> None:
+        self._by_run: PerBackend[dict[int, Death]] = PerBackend(dict)
+
+    def of(self, backend: Backend, run: int) -> Death:
+        """Runs are numbered by the deaths before them."""
+        self._by_run[backend].pop(run - KEPT, None)
+        return self._by_run[backend].setdefault(run, Death(backend, backend.command))
+
+    def observe(self, backend: Backend) -> None:
+        """Copies what is known of its latest death, before its next run replaces that."""
+        self.of(backend, backend.deaths).diagnosis = backend.diagnosis
+        if not backend.deaths:
+            return
+        death = self.of(backend, backend.deaths - 1)
+        death.confirmed_at = death.confirmed_at or monotonic()
+        if backend.state in DOWN:
+            death.diagnosis, death.incident = backend.diagnosis, backend.incident
+            death.on_purpose = backend.ended_on_purpose
+        elif report := backend.sidecar:  # One engine of several behind a sidecar, which goes on serving.
+            death.diagnosis = diagnosis_in(report) or death.diagnosis
+            death.incident = death.incident or report.incident
+            death.on_purpose |= report.on_purpose
+
+    def excuse(self, backend: Backend) -> None:
+        """Its engine is about to be broken on purpose."""
+        self.of(backend, backend.deaths).has_culprit = True
+
+    def unexplained(self, backends: list[Backend]) -> list[Death]:
+        deaths, since = (
+            (each for one in backends for each in self._by_run[one].values()),
+            monotonic() - RECENT,
+        )
+        return [each for each in deaths if (each.confirmed_at or since) > since and not each.is_explained]
+
+    def strikes(self, call: Call, setback: Setback, known: list[Strike]) -> list[Strike]:
+        """What a failure adds. One that came late in the request counts only as a repeat of another."""
+        if setback.failure.kind not in _MANNERS:
+            return []
+        if (strike := self._strike(call, setback)).is_early:
+            return [strike]
+        own = (self._strike(call, each) for each in call.setbacks if each.failure.kind in _MANNERS)
+        # Where no events show how far it had come, any point may be the same.
+        repeated = [
+            each
+            for each in known or own
+            if each.death is not strike.death and (not call.intent.stream or each.is_at_same_point(strike))
+        ]
+        return [*repeated, strike] if repeated else []
+
+    def _strike(self, call: Call, setback: Setback) -> Strike:
+        backend, visit, manner = setback.backend, setback.visit, _MANNERS[setback.failure.kind]
+        found, events = backend.diagnosis, visit.events if call.intent.stream else 0
+        stopped_before = manner is Manner.HUNG or (found and found.cause.endswith("_timeout"))
+        age = max(visit.outlived, 0) if stopped_before else visit.age
+        young = RECENTLY_ARRIVED if found and found.scope is Scope.REQUEST else JUST_ARRIVED
+        is_early, arrived_at = (
+            events < EVENTS_TO_PASS if call.intent.stream else age < young,
+            setback.at - visit.age,
+        )
+        # vLLM puts a prefix before the id that it was given, and may append more.
+        own_id = rf"(?:\d+_)?[a-z]+-{re.escape(call.id)}(?:-|$)"
+        if found and any(re.match(own_id, named) for named in found.singled_out):
+            is_early, arrived_at = True, math.inf
+        evidence = backend.evidence if backend.deaths == setback.deaths_before else None
+        death = self.of(backend, setback.deaths_before)
+        return Strike(death, arrived_at, setback.at, age, events, is_early, manner, evidence)
