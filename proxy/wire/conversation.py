@@ -7,6 +7,7 @@ from zlib import crc32
 import msgspec
 from msgspec import Raw
 
+from proxy.wire.client_json import split
 from proxy.wire.nesting import UNREADABLE
 
 LOOK_BACK = 4  # Turns. Other Lifelines may have carried the ones between.
@@ -36,10 +37,6 @@ class Message(msgspec.Struct, gc=False):
     type: Any = None
     content: Raw = Raw()
     output: Raw = Raw()
-
-
-def first_byte(value: Raw) -> bytes:
-    return bytes(memoryview(value)[:1])
 
 
 def named(name: bytes) -> Conversation:
@@ -90,7 +87,7 @@ def _hash_content(content: Raw, so_far: int) -> int:
     if not text or text[0] != _OPENS_A_LIST:
         return _hash_ends(text, so_far)
     try:
-        parts = msgspec.json.decode(content, type=list[_Part])
+        parts = split(content, list[_Part])
     except UNREADABLE:
         return _hash_ends(text, so_far)
     for part in parts[:16] + parts[16:][-16:]:

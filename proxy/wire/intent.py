@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from proxy.wire import conversation
+from proxy.wire.client_json import first_byte, read_fields, read_text, read_value, split, write_fields
 from proxy.wire.conversation import Conversation, Message
 from proxy.wire.dialects import RESPONSES, STORED_RESPONSES, Dialect
 from proxy.wire.errors import Code, ProxyError
@@ -20,6 +21,7 @@ _MOST_VALUES = 1_500_000
 _FIELD_HEAD = rb'; ?name="?%s"?\r\n(?:[^\r\n]{1,200}\r\n){0,3}\r\n'
 _WORDS_FOR_TRUE = ("true", "t", "yes", "y", "on", "1")
 _STREAM_FIELD = re.compile(_FIELD_HEAD % b"stream" + rb"(?i:%s)\r\n" % "|".join(_WORDS_FOR_TRUE).encode())
+_FORM = re.compile(rb"\s*--")
 _MODEL_FIELD = re.compile(_FIELD_HEAD % b"model" + rb"([^\r\n]{1,1000})\r\n")
 
 
@@ -32,11 +34,12 @@ class Intent:
     conversation: Conversation | None = None
     previous_response: str | None = None
     is_unwieldy: bool = False
+    is_unreadable: bool = False
 
 
 class _Request(msgspec.Struct):
-    stream: Any = False
-    model: Any = None
+    stream: Raw = Raw()
+    model: Raw = Raw()
     prompt_cache_key: Raw = Raw()
 
     def read_conversation(self) -> Conversation | None:
@@ -59,9 +62,9 @@ class _Tool(msgspec.Struct):
 
 
 class _ResponsesRequest(_Request):
-    background: Any = False
-    tools: list[_Tool] | None = None
-    previous_response_id: Any = None
+    background: Raw = Raw()
+    tools: Raw = Raw()
+    previous_response_id: Raw = Raw()
 
 
 class _ResponsesGeneration(_ResponsesRequest):
@@ -69,10 +72,10 @@ class _ResponsesGeneration(_ResponsesRequest):
     instructions: Raw = Raw()
 
     def read_conversation(self) -> Conversation | None:
-        if conversation.first_byte(self.input) == b'"':
+        if first_byte(self.input) == b'"':
             return conversation.of_messages([Message("user", content=self.input)], self.instructions)
         try:
-            turns = msgspec.json.decode(self.input, type=list[Message])
+            turns = split(self.input, list[Message])
         except UNREADABLE:
             return None
         return conversation.of_messages(turns, self.instructions) if turns else None
@@ -90,22 +93,27 @@ def read_intent(route: Route, content_type: str, body: bytes) -> Intent:
         return Intent(dialect, stream=False, repeatable=route.repeatable)
     if content_type.startswith("multipart/"):
         stream, named = dialect.streams and _STREAM_FIELD.search(body) is not None, _MODEL_FIELD.search(body)
-        return Intent(dialect, stream, route.repeatable, named and named[1].decode(errors="replace"))
-    is_huge = is_unwieldy(body)
+        model = named and named[1].decode(errors="replace")
+        return Intent(dialect, stream, route.repeatable, model, is_unreadable=not _FORM.match(body))
     try:
-        request = _decode(route, body, is_huge)
+        return _read_json(route, body)
     except UNREADABLE:
-        # The engine's parser is more lenient, and might find side effects that this one could not.
-        return Intent(dialect, stream=False, repeatable=route.repeatable and dialect is not RESPONSES)
-    stream, model = dialect.streams and _is_true(request.stream), _text(request.model)
+        # An engine whose stack is deeper might find side effects in it.
+        repeatable = route.repeatable and dialect is not RESPONSES
+        return Intent(dialect, stream=False, repeatable=repeatable, is_unreadable=True)
+
+
+def _read_json(route: Route, body: bytes) -> Intent:
+    dialect, is_huge = route.dialect, is_unwieldy(body)
+    request = _decode(route, body, is_huge)
+    stream, model = dialect.streams and _is_true(request.stream), read_text(request.model)
     thread = _conversation(request) if route.task is Task.GENERATE else None
     if not isinstance(request, _ResponsesRequest):
         return Intent(dialect, stream, route.repeatable, model, thread, None, is_huge)
-    previous = _text(request.previous_response_id)
-    if request.background:
+    previous = read_text(request.previous_response_id)
+    if _is_true(request.background):
         return Intent(STORED_RESPONSES, stream, False, model, thread, previous, is_huge)
-    repeatable = all(tool.type in _CLIENT_SIDE_TOOLS for tool in request.tools or ())
-    return Intent(dialect, stream, repeatable, model, thread, previous, is_huge)
+    return Intent(dialect, stream, _run_on_client(request.tools), model, thread, previous, is_huge)
 
 
 def with_model(body: bytes, model: str) -> bytes:
@@ -113,9 +121,9 @@ def with_model(body: bytes, model: str) -> bytes:
     if not body.lstrip().startswith(b"{") and (named := _MODEL_FIELD.search(body)):
         return body[: named.start(1)] + model.encode() + body[named.end(1) :]
     try:
-        return msgspec.json.encode({**msgspec.json.decode(body, type=dict[str, Raw]), "model": model})
+        return write_fields({**read_fields(body), "model": model})
     except UNREADABLE:
-        raise ProxyError(Code.BAD_REQUEST, "The body is not valid JSON in UTF-8.") from None
+        raise ProxyError(Code.BAD_REQUEST, "The body is not valid JSON.") from None
 
 
 def _decode(route: Route, body: bytes, is_huge: bool) -> _Request:
@@ -123,23 +131,30 @@ def _decode(route: Route, body: bytes, is_huge: bool) -> _Request:
     is_responses = route.dialect is RESPONSES
     if route.task is Task.GENERATE and not is_huge:
         try:
-            return msgspec.json.decode(body, type=_ResponsesGeneration if is_responses else _Generation)
+            return split(body, _ResponsesGeneration if is_responses else _Generation)
         except msgspec.ValidationError:
             pass
-    return msgspec.json.decode(body, type=_ResponsesRequest if is_responses else _Request)
+    return split(body, _ResponsesRequest if is_responses else _Request)
 
 
 def _conversation(request: _Request) -> Conversation | None:
     key = request.prompt_cache_key
-    if len(key) > 2 and conversation.first_byte(key) == b'"':
+    if len(key) > 2 and first_byte(key) == b'"':
         return conversation.named(bytes(key)[1:-1])
     return request.read_conversation()
 
 
-def _is_true(value: Any) -> bool:
+def _run_on_client(tools: Raw) -> bool:
+    try:
+        listed = split(tools, list[_Tool]) if first_byte(tools) == b"[" else []
+    except msgspec.ValidationError:
+        return False
+    return all(tool.type in _CLIENT_SIDE_TOOLS for tool in listed)
+
+
+def _is_true(raw: Raw) -> bool:
     """As the engine's pydantic reads it."""
+    if (first := first_byte(raw)) in b"tfn[{":  # So is the empty one of a missing field.
+        return first == b"t"
+    value = read_value(raw)
     return bool(value.lower() in _WORDS_FOR_TRUE if isinstance(value, str) else value == 1)
-
-
-def _text(value: Any) -> str | None:
-    return value if isinstance(value, str) and value else None

@@ -15,9 +15,14 @@ UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)  # What d
 def decode_shallow(data: bytes) -> Any:
     """Raises what `msgspec.json.decode` does, and RecursionError beyond `MAX_DEPTH`."""
     value = msgspec.json.decode(data)
+    check_depth(data, value)
+    return value
+
+
+def check_depth(data: bytes, value: Any) -> None:
+    """`value` was decoded from `data`."""
     if len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH and _is_deep(value):
         raise RecursionError("the JSON is nested too deeply")
-    return value
 
 
 def _is_deep(value: Any) -> bool:

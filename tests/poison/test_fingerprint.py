@@ -20,6 +20,13 @@ def test_a_retry_has_the_same_fingerprint_however_it_is_written():
     assert of(form(b"aaa", b"sound")) == of(form(b"bbbb", b"sound", b'name="stream"\r\n\r\ntrue'))
 
 
+def test_so_has_one_that_only_the_engines_lenient_parser_takes():
+    text = '{"prompt": "\\ud83d", "x": [NaN, 1e999], "request_id": "%s"}'
+    spellings = [(text % name).encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32-be")]
+    assert {*map(of, spellings)} == {of(b'{"x":[NaN,Infinity],"prompt":"\\uD83D"}')}
+    assert of(b'{"x": NaN}') != of(b'{"x": null}')
+
+
 def test_other_requests_have_other_fingerprints():
     large = b'{"prompt":"' + b"x" * 2**21
     bodies = [b"", b"[]", b"\xff", b'{"a":"bc"}', b'{"ab":"c"}', b'{"a":"bc","seed":1}', b"[" * 10**5]

@@ -3,9 +3,8 @@
 import hashlib
 import re
 
-import msgspec
-
 from proxy.gateway.upstream import Request
+from proxy.wire.client_json import read_fields, read_value, write_value
 from proxy.wire.intent import is_unwieldy
 from proxy.wire.nesting import UNREADABLE
 
@@ -30,15 +29,15 @@ def fingerprint(request: Request) -> str:
 
 
 def _json_pieces(body: bytes) -> list[bytes | memoryview]:
-    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    fields = read_fields(body)
     if len(fields) > _MOST_FIELDS:
         return [body]
     pieces: list[bytes | memoryview] = []
     for name in sorted(fields.keys() - _IGNORED):
-        value: bytes | memoryview = memoryview(fields[name])
+        value = fields[name]
         if len(value) <= _LARGEST_NORMALISED:
-            value = msgspec.json.encode(msgspec.json.decode(value), order="sorted")
-        pieces += name.encode(), value
+            value = write_value(read_value(value), sort_keys=True)
+        pieces += name.encode(), memoryview(value)
     return pieces
 
 

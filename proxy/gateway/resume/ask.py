@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
+from pydantic import BaseModel, ValidationError
 
 from proxy.gateway.upstream import Request
-from proxy.wire.conversation import first_byte
-from proxy.wire.nesting import UNREADABLE, decode_shallow
+from proxy.wire.client_json import first_byte, read_fields, read_value, split, write_fields
+from proxy.wire.nesting import UNREADABLE
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 _GRAMMAR_FIELDS = (
@@ -33,12 +34,14 @@ class Api(Enum):
     RESPONSES = "/v1/responses"
 
 
-class StreamOptions(msgspec.Struct):
+class StreamOptions(BaseModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class Params(msgspec.Struct):
+class Params(BaseModel):
+    """Read by pydantic, so that `"yes"` or `2.0` means here what it does in the engine."""
+
     temperature: float | None = None
     top_k: int | None = None
     seed: int | None = None
@@ -61,6 +64,9 @@ class Params(msgspec.Struct):
     stream_options: StreamOptions | None = None
 
 
+_PARAMS = frozenset(Params.model_fields)
+
+
 class _Typed(msgspec.Struct):
     type: Any = None
 
@@ -74,14 +80,17 @@ class Ask:
         """Raises msgspec.DecodeError for a body that only the engine can judge."""
         self.api = api
         self.request = request
-        self._fields = msgspec.json.decode(request.body, type=dict[str, Raw])
+        self._fields = read_fields(request.body)
         self._has_endless_stops = len(self._fields.get("stop", b"")) > _LONGEST_STOP_FIELD
         wanted = {
             name: self.read(name)
-            for name in Params.__struct_fields__
-            if name in self._fields and (name != "stop" or not self._has_endless_stops)
+            for name in self._fields.keys() & _PARAMS
+            if name != "stop" or not self._has_endless_stops
         }
-        self.params = params = msgspec.convert(wanted, Params, strict=False)
+        try:
+            self.params = params = Params.model_validate(wanted)
+        except ValidationError:
+            raise msgspec.DecodeError("a parameter has the wrong type") from None
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
         self.stops = [stop for stop in stops if stop]
         choice, answer_format = self.read("tool_choice"), self.read("response_format")
@@ -96,7 +105,7 @@ class Ask:
         return name in self._fields
 
     def read(self, name: str) -> Any:
-        return decode_shallow(bytes(self._fields[name])) if name in self._fields else None
+        return read_value(self._fields[name]) if name in self._fields else None
 
     def is_text(self, name: str) -> bool:
         return name in self._fields and first_byte(self._fields[name]) == b'"'
@@ -107,10 +116,7 @@ class Ask:
 
     def body_with(self, changes: Mapping[str, Any]) -> bytes:
         """Every other field keeps its bytes. `msgspec.UNSET` removes one."""
-        fields = {**self._fields, **changes}
-        return msgspec.json.encode(
-            {name: value for name, value in fields.items() if value is not msgspec.UNSET}
-        )
+        return write_fields({**self._fields, **changes})
 
     @property
     def is_deterministic(self) -> bool:
@@ -149,7 +155,7 @@ class Ask:
             or not _SEVERAL_PROMPTS.match(memoryview(prompt))
         ):
             return 1
-        return len(msgspec.json.decode(prompt, type=list[Raw]))
+        return len(split(prompt, list[Raw]))
 
     @cached_property
     def can_be_continued(self) -> bool:
@@ -165,10 +171,10 @@ class Ask:
     @cached_property
     def has_media(self) -> bool:
         try:
-            messages = msgspec.json.decode(self._fields.get("messages", b"[]"), type=list[_Message])
+            messages = split(self._fields.get("messages", b"[]"), list[_Message])
             # Plain text is left undecoded: it can be megabytes.
             contents = [each.content for each in messages if first_byte(each.content) not in b'"n']
-            parts = [part for each in contents for part in msgspec.json.decode(each, type=list[str | _Typed])]
+            parts = [part for each in contents for part in split(each, list[str | _Typed])]
         except UNREADABLE:
             return True
         return any(isinstance(part, _Typed) and part.type not in _TEXT_PARTS for part in parts)

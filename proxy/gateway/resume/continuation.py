@@ -15,6 +15,7 @@ from proxy.gateway.resume.record import CONTENT, REASONING, Record, pack_ids
 from proxy.gateway.resume.seam import Seam, find_seam
 from proxy.gateway.resume.stops import StopScanner
 from proxy.gateway.resume.transcript import MismatchError
+from proxy.wire.client_json import write_value
 from proxy.wire.dialects import Document
 
 COMPLETIONS_DEFAULT_MAX_TOKENS = 16
@@ -96,7 +97,7 @@ class Continuer:
         else:
             messages[-1]["content"] = (content or "") + text
         return {
-            "messages": _encoded(messages),
+            "messages": write_value(messages),
             "continue_final_message": True,
             "add_generation_prompt": False,
         }
@@ -175,7 +176,7 @@ class Continuer:
         return await self._tokens_of({"prompt": text, "add_special_tokens": adds_bos})
 
     async def _tokens_of(self, fields: Document) -> list[int]:
-        match await self._consult("/tokenize", fields):
+        match await self._consult("/tokenize", {name: write_value(value) for name, value in fields.items()}):
             case {"tokens": list(tokens)}:
                 return tokens
         raise MismatchError("/tokenize gave no tokens", engine_refused=True)
@@ -195,6 +196,6 @@ def _only_prompt(ask: Ask) -> str | list[int]:
     return only
 
 
-def _encoded(value: Any) -> msgspec.Raw:
+def _encoded(ids: list[int]) -> msgspec.Raw:
     """As Python objects, ids take six times the memory, for as long as the leg lasts."""
-    return msgspec.Raw(msgspec.json.encode(value))
+    return msgspec.Raw(msgspec.json.encode(ids))

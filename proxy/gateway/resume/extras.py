@@ -6,6 +6,7 @@ from typing import Any
 
 from proxy.fleet.features import RUNNING_USAGE, Features
 from proxy.gateway.resume.ask import Api, Ask
+from proxy.wire.client_json import write_value
 from proxy.wire.dialects import Document
 
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids":(?=\[\d)')
@@ -51,7 +52,7 @@ class Extras:
     def fields(self, ask: Ask) -> dict[str, Any]:
         fields: dict[str, Any] = {"return_token_ids": True} if self.ids else {}
         if self.running_usage:
-            fields["stream_options"] = (ask.read("stream_options") or {}) | RUNNING_USAGE
+            fields["stream_options"] = write_value((ask.read("stream_options") or {}) | RUNNING_USAGE)
         return fields
 
     def erase(self, chunk: Document, *, is_only_usage: bool) -> bool:
