@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 - pydantic copies defaults, and ruff cannot see that a Section is a model.
 
+import hashlib
 import re
 import unicodedata
 from typing import Annotated, Any, Self
@@ -58,6 +59,12 @@ class KeySettings(Section):
     def _check_source(self) -> Self:
         self.check_one_of("key", "file", "env")
         return self
+
+    @property
+    def client_id(self) -> str:
+        """The same in every Lifeline, wherever the entry stands in the list."""
+        source = self.name or self.file or self.env or (self.key and self.key.get_secret_value())
+        return hashlib.sha256(str(source).encode(errors="surrogateescape")).hexdigest()[:16]
 
 
 class AccessSettings(Section):

@@ -15,7 +15,7 @@ from proxy.wire.errors import Code, ProxyError
 
 MAX_REMEMBERED = 100_000
 SEARCH_TIMEOUT = 5.0
-LONGEST_ID = 200
+LONGEST_ID = 256
 
 
 class Keeper(Pool):
