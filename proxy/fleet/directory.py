@@ -24,6 +24,7 @@ QUESTION_TIMEOUT = 2.0
 SPACING = 0.1  # Clients can cause questions, and must not cause a flood of them.
 QUESTIONS_PER_SECOND = 100  # To all engines together.
 MAX_MODELS, MAX_ACCEPTED = 10_000, 256
+_REFUSALS = (401, 403)
 _STRANGER = "https://lifeline.invalid"  # An engine that allows this origin allows any.
 
 
@@ -33,6 +34,8 @@ class _Listing:
     wants_key: bool = False
     accepted: set[bytes] = field(default_factory=set)  # Digests of the credentials that it has taken.
     allows_any_origin: bool | None = None
+    root: str | None = None  # The root path that it was last found to have.
+    listed_at: float = field(default_factory=monotonic)
     asked_at: float = NEVER
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -102,16 +105,58 @@ class Directory:
         """The backends that would list their models to this client themselves."""
         backends, mark = [*self._fleet.backends, *self._departed], digest(authorization or "")
 
-        async def accepts(backend: Backend) -> bool:
-            listing = self._listings[backend]
-            if not (backend.probe_key or listing.wants_key) or mark in listing.accepted:
-                return True
-            if backend.state is State.READY:
-                await self._ask(backend, authorization)
-            return mark in listing.accepted
+        async def lists_models(backend: Backend) -> bool:
+            if self._may_refuse(backend, mark) and backend.state is State.READY:
+                with suppress(NoReplyError):
+                    await self._ask(backend, authorization)
+            return not self._may_refuse(backend, mark)
 
-        verdicts = await asyncio.gather(*map(accepts, backends))
+        verdicts = await asyncio.gather(*map(lists_models, backends))
         return [backend for backend, is_open in zip(backends, verdicts, strict=True) if is_open]
+
+    async def accepts(self, backend: Backend, authorization: str | None) -> bool:
+        """The engine is asked, since Lifeline holds at most one of its keys. Raises NoReplyError."""
+        if not self._may_refuse(backend, digest(authorization or "")):
+            return True
+        status = await self._ask(backend, authorization)
+        if status not in (200, 404, *_REFUSALS):
+            raise NoReplyError(f"got {status} from /v1/models")
+        return status not in _REFUSALS
+
+    def root_of(self, backend: Backend) -> str | None:
+        return self._listings[backend].root
+
+    async def has_root(self, backend: Backend, root: str, authorization: str | None) -> bool:
+        """Whether that is the engine's `--root-path`. Raises NoReplyError."""
+        listing, path = self._listings[backend], f"{root}/version"
+        if listing.root != root:
+            key = backend.authorization or authorization
+            reply = await self._client.ask_as(key, backend, path, QUESTION_TIMEOUT, None)
+            if reply.status in (502, 503, 504):  # Any other error may be the path's own.
+                raise NoReplyError(f"got {reply.status} from /version")
+            if reply.status == 200 and "version" in (parse_object(reply.body) or {}):
+                listing.root = root
+        return listing.root == root
+
+    async def may_be_root(self, root: str, authorization: str | None = None) -> bool:
+        """For Lifeline's own answers. One engine of each model is asked, and with none it may be any."""
+        if any(self.root_of(backend) == root for backend in self._fleet.backends):
+            return True
+
+        async def does_not_deny(backend: Backend) -> bool:
+            with suppress(NoReplyError):
+                return await self.has_root(backend, root, authorization)
+            return True
+
+        asked = {next(iter(self.models_of(backend)), None): backend for backend in self._fleet.ready()}
+        return not asked or any(await asyncio.gather(*map(does_not_deny, asked.values())))
+
+    def silent_since(self) -> float | None:
+        """When the last of the unlisted backends joined, if none of them answers or is on its way."""
+        backends = self.unlisted.backends
+        if self.unlisted.is_recovering() or any(backend.state in UP for backend in backends):
+            return None
+        return max((self._listings[backend].listed_at for backend in backends), default=None)
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -150,22 +195,26 @@ class Directory:
                 if listing.asked_at < since:
                     await asyncio.sleep(listing.asked_at + SPACING - monotonic())
                     asked_at = monotonic()
-                    await self._ask(backend, authorization)
+                    with suppress(NoReplyError):
+                        await self._ask(backend, authorization)
                     listing.asked_at = asked_at
         except TimeoutError:
             return
 
-    async def _ask(self, backend: Backend, authorization: str | None) -> None:
-        try:
-            reply = await self._client.ask_as(
-                authorization, backend, "/v1/models", QUESTION_TIMEOUT, None, {"Origin": _STRANGER}
-            )
-        except NoReplyError:
-            return
+    def _may_refuse(self, backend: Backend, mark: bytes) -> bool:
+        listing = self._listings[backend]
+        return bool(backend.probe_key or listing.wants_key) and mark not in listing.accepted
+
+    async def _ask(self, backend: Backend, authorization: str | None) -> int:
+        """Returns the status. Raises NoReplyError."""
+        reply = await self._client.ask_as(
+            authorization, backend, "/v1/models", QUESTION_TIMEOUT, None, {"Origin": _STRANGER}
+        )
         listing, mark = self._listings[backend], digest(authorization or "")
-        if reply.status in (401, 403):
+        if reply.status in _REFUSALS:
             listing.wants_key = True
-            listing.accepted.discard(mark)
+            if mark in listing.accepted:  # Its keys have changed.
+                listing.accepted.clear()
         elif cards := _read_cards(reply):
             listing.wants_key &= authorization is not None
             listing.allows_any_origin = reply.headers.get("access-control-allow-origin") in ("*", _STRANGER)
@@ -175,6 +224,7 @@ class Directory:
             before, listing.cards = listing.cards, cards
             if before is None or before.keys() != cards.keys():
                 self.rebuild()
+        return reply.status
 
     def _on_change(self, change: Change) -> None:
         if change.new is State.READY and change.old not in UP:

@@ -7,18 +7,18 @@ from proxy.config import Live
 from proxy.fleet.engine_client import HOP_HEADER
 from proxy.gateway.access.cors import is_preflight
 from proxy.gateway.access.keys import CREDENTIAL_HEADERS, Keys
+from proxy.gateway.access.ownership import claim_ids
 from proxy.gateway.call import Call
 from proxy.gateway.incoming import Incoming
 from proxy.gateway.resume.methods import Mode
 from proxy.gateway.uploads import Uploads
 from proxy.gateway.upstream import Request
 from proxy.wire import conversation
-from proxy.wire.errors import Code, ProxyError
+from proxy.wire.errors import Code, ProxyError, no_such_route
 from proxy.wire.intent import Intent, read_intent
 from proxy.wire.request_head import RequestHead
-from proxy.wire.routes import Route, RouteTable
+from proxy.wire.routes import CONTROL, OWN, UNKNOWN, Route, RouteTable
 
-REFUSED = Route("other")
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,200}")
 _SET_BY_LIFELINE = frozenset({b"host", b"expect", b"accept-encoding", HOP_HEADER.encode()})
 _WITH_CREDENTIALS = _SET_BY_LIFELINE | CREDENTIAL_HEADERS
@@ -37,14 +37,18 @@ class Door:
     def apply_new_settings(self) -> None:
         self._routes = RouteTable(self._live.settings.routes.allow)
 
+    def resolve(self, head: RequestHead) -> tuple[str, Route]:
+        """Its supposed root path, and its route."""
+        is_tunnel = head.method == "CONNECT"  # Its body has no end.
+        return ("", CONTROL) if is_tunnel else self._routes.resolve(head.path)
+
     def open_call(self, head: RequestHead) -> Call:
         """Never fails, so that even a refusal has an id and the right dialect."""
-        tunnel = head.method == "CONNECT"  # Its body has no end.
-        route = (None if tunnel else self._routes.match(head.path)) or REFUSED
+        root, route = self.resolve(head)
         given = head.request_id
         call_id = given if given and _USABLE_ID.fullmatch(given) else self._new_id()
-        outgoing = Request(head.method, head.target, b"", b"")
-        call = Call(call_id, route, Intent(route.dialect, stream=False, repeatable=True), outgoing)
+        outgoing = Request(head.method, head.target[len(root) :], b"", b"")
+        call = Call(call_id, route, Intent(route.dialect, stream=False, repeatable=True), outgoing, root)
         call.is_hop = HOP_HEADER in head.headers and self.allows_chaining
         return call
 
@@ -55,7 +59,9 @@ class Door:
 
     async def admit(self, call: Call, request: Incoming) -> None:
         """Raises ProxyError. Either way, the caller must `close_call`."""
-        if call.route is REFUSED:
+        if call.route is UNKNOWN or call.route is OWN:
+            raise no_such_route()
+        if call.route is CONTROL:
             raise ProxyError(
                 Code.ROUTE_NOT_ALLOWED,
                 "Lifeline forwards only vLLM's inference and information routes. "
@@ -71,8 +77,13 @@ class Door:
             call.resume_mode = Mode.OFF
         call.request.headers = self._outgoing_headers(call, head)
         needs_no_body = call.is_preflight or not call.route.needs_key
-        call.request.body = body = b"" if needs_no_body else await self.uploads.read(call, request)
-        call.intent = read_intent(call.route, head.content_type, body)
+        call.request.body = b"" if needs_no_body else await self.uploads.read(call, request)
+        if call.client is not None:
+            call.id_suffix = claim_ids(call.request, call.client)
+        call.intent = read_intent(call.route, head.content_type, call.request.body)
+        if call.intent.is_unreadable and "content-encoding" in head.headers:
+            # What it unpacks to would escape every limit.
+            raise ProxyError(Code.BAD_REQUEST, "The body cannot be read. Send it without Content-Encoding.")
         if session := head.headers.get(self._live.settings.routing.session_header):
             call.intent.conversation = conversation.named(session.encode(errors="surrogateescape"))
 

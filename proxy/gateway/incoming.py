@@ -1,6 +1,7 @@
 """A request as the gateway sees it, whichever server read it."""
 
 import asyncio
+import re
 from typing import Protocol
 
 from aiohttp import HttpVersion11, web
@@ -10,6 +11,8 @@ from proxy.wire.errors import Code, ProxyError
 from proxy.wire.request_head import RequestHead
 
 _BROKEN_FRAMING = (web.RequestPayloadError, HttpProcessingError)
+# Of a target in absolute form. Like the Host header, it has no say in where the request goes.
+_SCHEME_AND_HOST = re.compile(r"\Ahttps?://[^/?#]*/?", re.IGNORECASE)
 
 
 class Channel(Protocol):
@@ -55,7 +58,7 @@ class FromAiohttp:
         self.is_encrypted = request.protocol.ssl_context is not None
         self.head = head = RequestHead(
             request.method,
-            request.raw_path,
+            _SCHEME_AND_HOST.sub("/", request.raw_path),
             request.headers,
             request.raw_headers,
             is_http11=request.version >= HttpVersion11,

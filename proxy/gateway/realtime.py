@@ -12,7 +12,7 @@ from yarl import URL
 
 from proxy.config import Live
 from proxy.fleet.backend import Backend, Drain
-from proxy.fleet.engine_client import LOCAL_ERRNOS, host_header, server_hostname
+from proxy.fleet.engine_client import LOCAL_ERRNOS, NoReplyError, host_header, server_hostname
 from proxy.fleet.lease import Lease
 from proxy.gateway.call import Call, Setback
 from proxy.gateway.downstream import JSON, Answer, Downstream
@@ -20,9 +20,12 @@ from proxy.gateway.giving_up import after_setback
 from proxy.gateway.incoming import FromAiohttp, Incoming
 from proxy.gateway.picker import Picker
 from proxy.gateway.routing.router import Router
+from proxy.wire.client_json import read_fields, read_text
 from proxy.wire.errors import Code, ProxyError
-from proxy.wire.failures import EngineError, Failure, FailureKind, judge_error, parse_object
+from proxy.wire.failures import EngineError, Failure, FailureKind, judge_error
 from proxy.wire.http import header_text
+from proxy.wire.intent import with_model
+from proxy.wire.nesting import UNREADABLE
 
 MAX_MESSAGE = 16 * 1024 * 1024  # As in vLLM's server.
 CLOSE_TIMEOUT = 1.0
@@ -105,9 +108,12 @@ class _Bridge:
             backend, slot = await picker.pick(call)
             call.backend = backend
             try:
-                self._line = _Line(backend, await self._connect(backend))
-                call.attempts += 1
-            except (aiohttp.ClientError, OSError, TimeoutError) as error:
+                if await self._realtime.router.may_send(call, backend):
+                    self._line = _Line(backend, await self._connect(backend))
+                    call.attempts += 1
+                else:
+                    call.unfit.add(backend)
+            except (aiohttp.ClientError, NoReplyError, OSError, TimeoutError) as error:
                 self._note_refusal(backend, error)
             finally:
                 if slot is not None:
@@ -140,19 +146,20 @@ class _Bridge:
             call.unfit.add(backend)
             if error.status not in _NO_SUCH_ROUTE or call.unfit.issuperset(call.pool.backends):
                 raise error
-        elif getattr(error, "errno", None) in LOCAL_ERRNOS:
+        elif getattr(error, "errno", None) in LOCAL_ERRNOS or getattr(error, "local", False):
             raise ProxyError(Code.OVERLOADED, "Lifeline has too many open connections.", 1)
         else:
             backend.report(Failure(FailureKind.UNREACHABLE, "no WebSocket could be opened"))
             call.turn_away(backend)
 
     async def _connect(self, backend: Backend) -> aiohttp.ClientWebSocketResponse:
-        lines = self._call.request_for(backend, self._call.request).headers.split(b"\r\n")
+        request = self._call.request_for(backend, self._call.request)
+        lines = request.headers.split(b"\r\n")
         pairs = (header_text(line).split(": ", 1) for line in lines if line)
         headers = {name: value for name, value in pairs if not name.lower().startswith(_OF_THE_HANDSHAKE)}
         async with asyncio.timeout(self._settings.retry.connect_timeout):
             return await self._realtime.session.ws_connect(
-                URL(backend.url + self._call.request.target.decode("latin-1"), encoded=True),
+                URL(backend.url + request.target.decode("latin-1"), encoded=True),
                 headers=headers | host_header(backend),
                 ssl=backend.tls or True,
                 server_hostname=server_hostname(backend),
@@ -181,12 +188,11 @@ class _Bridge:
         call = self._call
         while (message := await _receive(self._client)).type in _DATA:
             data = message.data
-            if update := _session_update(data):
-                name = update["model"]
+            if name := _model_in_update(data):
                 if call.first_output_at is None:
                     await self._realtime.router.ask_for(call, name)
                 model = self._realtime.live.settings.routing.aliases.get(name, name)
-                data = msgspec.json.encode(update | {"model": model}).decode()
+                data = with_model(data.encode(), model).decode()
                 if call.first_output_at is None and line.backend not in call.pool.backends:
                     return data
             call.first_output_at = call.first_output_at or monotonic()
@@ -247,13 +253,16 @@ class _Bridge:
         await _close(self._client, code)
 
 
-def _session_update(data: str | bytes) -> dict[str, Any] | None:
+def _model_in_update(data: str | bytes) -> str | None:
     """vLLM's clients name their model only here, once the socket is open."""
     if not isinstance(data, str) or len(data) > _LONGEST_UPDATE or "session.update" not in data:
         return None
-    event = parse_object(data.encode()) or {}
-    model = event.get("model")
-    return event if event.get("type") == "session.update" and model and isinstance(model, str) else None
+    try:
+        event = read_fields(data.encode())
+    except UNREADABLE:
+        return None
+    kind, model = (read_text(event.get(name, msgspec.Raw())) for name in ("type", "model"))
+    return model if kind == "session.update" else None
 
 
 def _death_in(message: str | bytes) -> Failure | None:

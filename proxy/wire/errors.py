@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-MAX_RETRY_AFTER = 120  # The OpenAI SDK gives up on a longer one.
+MAX_RETRY_AFTER = 59  # From 60 s on, many releases of OpenAI's Node SDK ignore it and retry at once.
 
 
 class Code(Enum):
@@ -26,6 +26,7 @@ class Code(Enum):
     MODEL_NOT_FOUND = "model_not_found", 404, False
     RESPONSE_GONE = "response_gone", 410, False
     ROUTE_NOT_ALLOWED = "route_not_allowed", 403, False
+    ROUTE_NOT_FOUND = "route_not_found", 404, False
     INTERNAL_ERROR = "internal_error", 500, True
 
     def __init__(self, label: str, status: int, retryable: bool) -> None:
@@ -68,3 +69,8 @@ class ProxyError(Exception):
             "incident": self.incident,
             "attempts": attempts,
         }
+
+
+def no_such_route() -> ProxyError:
+    message = "No route has this path. If an engine serves it, an operator can add it to routes.allow."
+    return ProxyError(Code.ROUTE_NOT_FOUND, message)

@@ -10,6 +10,7 @@ import pytest
 from tests.failures.clients import HELLO, error_of, post
 from tests.forwarding.conftest import start_engine  # noqa: F401
 from tests.forwarding.raw_http import ask, request
+from tests.forwarding.scripted import answer, sends
 from tests.forwarding.vllm_routes import INFERENCE, INFORMATION
 from tests.harness.processes import LIFELINE
 from tests.harness.streams import CHAT, hear
@@ -91,6 +92,39 @@ async def test_without_client_keys_an_engines_key_is_lent_only_on_request(stage,
     proxy = await stage.lifeline("serve", backends=backends, access={"lend_backend_keys": lends})
     assert (await post(proxy)).status == status
     assert (await post(proxy, headers=bearer("engine-key"))).status == 200
+
+
+@pytest.mark.parametrize("known_key", [{"api_key": "first"}, {}])
+async def test_each_key_of_an_engine_guards_the_routes_that_it_leaves_open(stage, start_engine, known_key):  # noqa: F811
+    async def models(peer, asked):
+        is_valid = asked.header("authorization") in ("Bearer first", "bearer second")
+        await peer.send(answer(b'{"data": [{"id": "m"}]}') if is_valid else answer(status=401))
+
+    engine = await start_engine()
+    engine.own |= {"/v1/models": models, "/llm/version": sends(answer(b'{"version": "0.32.0"}'))}
+    proxy = await stage.serve(engine, health=known_key, routes={"allow": ["/plugin/*"]})
+    await ask(proxy, request("/v1/models", b"", method="GET"))
+    engine.requests.clear()
+    paths = [path for path in INFERENCE.split() if not path.startswith("/v1/")]
+    paths += ["/plugin/a", "/llm/tokenize", f"{engine.url}/invocations"]
+    for path in paths:
+        for headers in [], [("Authorization", "Bearer third")]:
+            refusal = await ask(proxy, request(path, headers=headers))
+            assert (refusal.status, refusal.error["code"]) == (401, "unauthorized"), path
+    assert engine.requests == []
+
+    for path in paths:
+        for key in "Bearer first", "bearer second":
+            assert (await ask(proxy, request(path, headers=[("Authorization", key)]))).status == 200
+            assert engine.requests[-1].header("authorization") == key
+    for path in "/version", "/ping", "/load", "/docs":
+        assert (await ask(proxy, request(path, b"", method="GET"))).status == 200
+
+
+async def test_a_request_that_was_held_needs_the_key_of_the_command_too(stage, forked_engines):
+    proxy = await stage.run("--api-key", "engine-key", ready=False)
+    asked = (post(proxy, HELLO, "/invocations", headers=each) for each in ({}, bearer("engine-key")))
+    assert [each.status for each in await asyncio.gather(*asked)] == [401, 200]
 
 
 async def test_an_engine_that_refuses_lifelines_key_is_not_the_clients_mistake(stage):

@@ -36,6 +36,7 @@ async def raised_by(request):
         ("overloaded", 429, True, "rate_limit_error", "rate_limit_error"),
         ("request_too_large", 413, False, "invalid_request_error", "request_too_large"),
         ("route_not_allowed", 403, False, "permission_error", "permission_error"),
+        ("route_not_found", 404, False, "invalid_request_error", "not_found_error"),
     ],
 )
 def test_the_contract_of_each_code(label, status, retryable, openai_type, anthropic_type):
@@ -46,7 +47,7 @@ def test_the_contract_of_each_code(label, status, retryable, openai_type, anthro
     assert (error.code.status, fields["code"], fields["retryable"]) == (status, label, retryable)
     assert plain == {"error": fields | {"type": openai_type}}
     assert wrapped == {"type": "error", "error": fields | {"type": anthropic_type}, "request_id": "id"}
-    waits = {"x-should-retry": "true", "Retry-After": "120"}
+    waits = {"x-should-retry": "true", "Retry-After": "59"}
     assert error.headers() == (waits if retryable else {"x-should-retry": "false"})
 
 

@@ -60,14 +60,19 @@ async def test_bodies_up_to_the_limit_pass_and_larger_ones_are_refused_early(sta
         (b'{"a":' * 40_000 + b"1" + b"}" * 40_000, []),
         (b'{"stream":' + b"[" * 100_000 + b"]" * 100_000 + b"}", []),
         (b'{"tools": [1], "stream": 1e999}', []),
-        (gzip.compress(b" " * 20 * LIMIT), [("Content-Encoding", "gzip")]),
-        (b"not gzip", [("Content-Encoding", "gzip")]),
+        (b'{"not": "gzip"}', [("Content-Encoding", "gzip")]),
     ]:
         for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages"):
             got = await ask(proxy, request(path, body, [JSON, *headers]))
             sent = engine.requests[-1]
             assert (got.status, got.body) == (422, refusal), body[:30]
             assert (sent.body, sent.header("content-encoding")) == (body, "gzip" if headers else None)
+
+    engine.requests.clear()
+    for kind in ("application/json", "multipart/form-data; boundary=b"):
+        headers = [("Content-Type", kind), ("Content-Encoding", "gzip")]
+        got = await ask(proxy, request(body=gzip.compress(b" " * 20 * LIMIT), headers=headers))
+        assert (got.status, got.error["code"], engine.requests) == (400, "bad_request", [])
     await assert_never_doubted(proxy)
 
 

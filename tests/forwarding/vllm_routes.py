@@ -10,7 +10,7 @@ INFERENCE = """
 """
 INFORMATION = """
     /v1/models /v1/responses/resp_1 /health_generate /ping /version /load /kv_event_sources /tokenizer_info
-    /docs /redoc /openapi.json
+    /docs /redoc /openapi.json /static/swagger-ui.css
 """
 CONTROL = """
     /inference/v1/abort_requests /v1/load_lora_adapter /v1/unload_lora_adapter /scale_elastic_ep

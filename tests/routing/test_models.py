@@ -87,6 +87,17 @@ async def test_an_engine_that_has_never_answered_is_waited_for_by_its_declared_m
     assert route_of(await held) == (200, "backend-1", "1")
 
 
+async def test_a_wrong_name_waits_only_once_for_an_engine_that_has_never_answered(stage):
+    backends = [(await stage.simulator()).url, f"127.0.0.1:{unused_port()}"]
+    proxy = await stage.lifeline("serve", backends=backends, hold={"grace": 1}, ready=False)
+    await proxy.await_state("ready", "backend-0")
+    assert (await error_of(await ask(proxy, "huge")))["code"] == "model_not_found"
+    again = asyncio.create_task(ask(proxy, "huge"))
+    while not again.done():
+        assert await proxy.metric("lifeline_requests_held") == 0
+    assert (await error_of(await again))["code"] == "model_not_found"
+
+
 async def test_an_alias_is_listed_and_resumed_under_the_real_name(stage):
     engines = await engines_for(stage, "small", "big", "big")
     proxy = await stage.serve(*engines, routing={"aliases": {"gpt-4o": "big"}, "policy": "round_robin"})

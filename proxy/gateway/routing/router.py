@@ -14,10 +14,10 @@ from proxy.fleet.state import UP
 from proxy.gateway.call import Call
 from proxy.gateway.downstream import JSON, Answer
 from proxy.gateway.routing.stored import Keeper, StoredResponses
-from proxy.wire.errors import Code, ProxyError
+from proxy.wire.errors import Code, ProxyError, no_such_route
 from proxy.wire.failures import EngineError
 from proxy.wire.intent import with_model
-from proxy.wire.routes import MODELS, REALTIME, stored_response_in
+from proxy.wire.routes import MODELS, REALTIME, REDIRECT, stored_response_in
 
 MOST_NAMES_LISTED, LONGEST_ECHO = 50, 200
 _NO_SUCH_MODEL = re.compile(r"The model `.*` does not exist", re.DOTALL)
@@ -35,8 +35,10 @@ class Router:
         call.find_pool = self._pool
         if call.is_preflight:
             return None
-        if call.route is MODELS and call.request.method in ("GET", "HEAD"):
-            return await self._list_models(call)
+        if call.route is REDIRECT or (call.route is MODELS and call.request.method in ("GET", "HEAD")):
+            if call.root and not await self._directory.may_be_root(call.root, call.authorization):
+                raise no_such_route()
+            return _redirect(call) if call.route is REDIRECT else await self._list_models(call)
         if call.intent.model is not None:
             await self.ask_for(call, call.intent.model)
         if response_id := call.intent.previous_response or stored_response_in(call.request.target):
@@ -62,6 +64,29 @@ class Router:
             await self._refuse_unknown(call)
         call.may_go_anywhere = routing.forward_unknown or not directory.unlisted.backends
         call.may_go_anywhere &= call.fallback is None
+        if call.fallback is None and not call.may_go_anywhere:
+            # Backends that have never answered get `hold.grace` once, and not anew for each wrong name.
+            call.waiting_since = directory.silent_since()
+
+    async def may_send(self, call: Call, backend: Backend) -> bool:
+        """Checks its root path and its key with that engine. False if it belongs on another.
+
+        Raises ProxyError, and NoReplyError if the engine does not say.
+        """
+        directory = self._directory
+        if call.root and not await directory.has_root(backend, call.root, call.authorization):
+            others = (each for each in call.pool.backends if each not in call.unfit)
+            if call.first_output_at or any(directory.root_of(each) == call.root for each in others):
+                return False
+            raise no_such_route()
+        if call.borrows_keys or call.is_preflight or not call.route.is_left_open:
+            return True
+        if await directory.accepts(backend, call.authorization):
+            return True
+        if self._redirects_for_key(call, backend):
+            return False
+        message = "This route needs the engine's API key. Send it as `Authorization: Bearer KEY`."
+        raise ProxyError(Code.UNAUTHORIZED, message)
 
     def can_fall_back(self, call: Call) -> bool:
         if call.fallback is None or call.pinned or call.first_output_at or not call.is_safe_to_repeat:
@@ -162,3 +187,9 @@ class Router:
         if silent := sum(backend.state not in UP for backend in self._directory.unlisted.backends):
             message += f" The models of {silent} of the backends are unknown, since they have never answered."
         raise ProxyError(Code.MODEL_NOT_FOUND, message)
+
+
+def _redirect(call: Call) -> Answer:
+    """To the same path without its last slashes, as vLLM does."""
+    path, mark, query = call.request.target.partition(b"?")
+    return Answer(307, [(b"Location", call.root.encode() + path.rstrip(b"/") + mark + query)], b"")
