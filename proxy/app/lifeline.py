@@ -34,6 +34,7 @@ from proxy.observe.engine_metrics import EngineMetrics
 from proxy.observe.logs import Logs
 from proxy.observe.metrics import Metrics
 from proxy.observe.request_recorder import RequestRecorder
+from proxy.wire.routes import OWN
 
 
 class Lifeline:
@@ -62,7 +63,7 @@ class Lifeline:
             publisher.publish(metrics)
         metrics.total("log_lines_dropped", "Log lines lost to a stalled reader.", lambda: logs.sink.dropped)
         logger = logs.library_logger()
-        front = Front(live, path.gateway.handle, frozenset(PATHS))
+        front = Front(live, path.gateway.handle, PATHS)
         self.main = Listener(self._handle_main_port, logger, live, lambda: live.credentials.tls, front)
         self.admin = Listener(build_admin_port(self.parts), logger, live, lambda: live.credentials.admin_tls)
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
@@ -100,7 +101,10 @@ class Lifeline:
     async def _handle_main_port(self, request: web.BaseRequest) -> web.StreamResponse:
         incoming = FromAiohttp(request)
         if incoming.head.path not in PATHS:
-            return await self._gateway.handle(incoming)
+            root, route = self._gateway.door.resolve(incoming.head)
+            if route is not OWN or not await self.parts.path.directory.may_be_root(root):
+                return await self._gateway.handle(incoming)
+            request = request.clone(rel_url=incoming.head.path.removeprefix(root))
         response = await self.parts.endpoints.handle(request)
         await self._gateway.cors.prepare(incoming.head)
         self._gateway.cors.dress(incoming.head, response.headers, from_engine=False)

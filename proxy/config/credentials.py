@@ -24,6 +24,7 @@ class Client:
 
     name: str
     max_concurrent: int | None
+    id: str
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -89,7 +90,8 @@ def _client_keys(settings: Settings) -> Iterator[tuple[str, Client]]:
     owners: dict[str, Client] = {}
     names: set[str] = set()
     for index, entry in enumerate(settings.access.keys):
-        place, client = f"access.keys[{index}]", Client(entry.name or f"key-{index}", entry.max_concurrent)
+        place = f"access.keys[{index}]"
+        client = Client(entry.name or f"key-{index}", entry.max_concurrent, entry.client_id)
         if client.name in names:
             raise ConfigError(f"{place}: the name {client.name} is listed twice")
         names.add(client.name)

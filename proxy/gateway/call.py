@@ -72,10 +72,13 @@ class Call:
     route: Route
     intent: Intent
     request: Request
+    root: str = ""  # The root path that it came under. `request` has only the rest.
     started: float = field(default_factory=monotonic)
     authorization: str | None = field(default=None, repr=False)
     resume_mode: str | None = None  # The client's choice, if it made one.
+    why_not_resumable: str = "It was passed on as it came."
     client: Client | None = None
+    id_suffix: bytes = b""  # At the engine, it marks the stored responses of this client.
     borrows_keys: bool = False  # It goes to each backend with that backend's key.
     line: str = "?"  # Whose turn in the queue it takes.
     is_hop: bool = False  # Its sender is another Lifeline, which does the retrying, holding and resuming.
@@ -143,6 +146,8 @@ class Call:
         return backend.authorization if self.borrows_keys else self.authorization
 
     def request_for(self, backend: Backend, request: Request) -> Request:
+        if self.root:
+            request = replace(request, target=self.root.encode() + request.target)
         if not (self.borrows_keys and backend.authorization):
             return request
         line = b"Authorization: %s\r\n" % backend.authorization.encode()

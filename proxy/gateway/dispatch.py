@@ -159,14 +159,14 @@ class Dispatcher:
         return True
 
     async def _next_leg(self, call: Call, stream: Stream | None, backend: Backend) -> Leg | None:
-        if stream is None:
-            return Leg(lambda: call.request)
         deaths = backend.deaths
         try:
-            leg = await stream.next_leg(backend)
+            leg = None
+            if await self._router.may_send(call, backend):
+                leg = await stream.next_leg(backend) if stream else Leg(lambda: call.request)
         except NoReplyError as error:
             if not error.local:
-                backend.report(Failure(FailureKind.UNREACHABLE, f"a resume {error}"))
+                backend.report(Failure(FailureKind.UNREACHABLE, f"a question {error}"))
             call.turn_away(backend)
             return None
         if backend.deaths != deaths or backend.state not in UP:
@@ -251,7 +251,7 @@ def _why_not_resumed(call: Call, stream: Stream | None) -> str | None:
     if call.first_output_at is None:
         return None
     if stream is None:
-        return "The answer is incomplete."
+        return f"The answer is incomplete. {call.why_not_resumable}"
     if call.unfit and call.unfit.issuperset(call.pool.backends):
         return "The answer is incomplete. No engine here has a safe way to resume it."
     return (why := stream.why_it_cannot_go_on()) and f"The answer is incomplete. {why}"

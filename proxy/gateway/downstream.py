@@ -13,6 +13,7 @@ from multidict import CIMultiDict
 
 from proxy.config import Settings
 from proxy.gateway.access.cors import Cors
+from proxy.gateway.access.ownership import without_suffix
 from proxy.gateway.backlog import await_sent, has_unsent_bytes, unread_bytes
 from proxy.gateway.call import Call
 from proxy.gateway.head import CLOSE, KEEP_OPEN, date_header, encode_head
@@ -91,15 +92,18 @@ class Downstream:
         framing = b"Transfer-Encoding: chunked\r\n" if self.is_chunked else b""
         head = self._head(status, passed, framing, may_go_on=self.is_chunked and self._request.has_arrived)
         if data and not self._has_no_body:
+            data = without_suffix(data, self._call.id_suffix)
             head += CHUNK % (len(data), data) if self.is_chunked else data
         self._write(head)
 
     def send(self, data: bytes) -> None:
         if data and not self._has_no_body:  # An empty chunk would end the body.
+            data = without_suffix(data, self._call.id_suffix)
             self._write(CHUNK % (len(data), data) if self.is_chunked else data)
 
     def answer(self, answer: Answer, extra_headers: dict[str, str] | None = None) -> None:
-        status, headers, length = answer.status, answer.headers, b"%d" % len(answer.body)
+        body = without_suffix(answer.body, self._call.id_suffix)
+        status, headers, length = answer.status, answer.headers, b"%d" % len(body)
         if extra_headers:
             headers = headers + _raw(extra_headers)
         if self._has_no_body:
@@ -108,7 +112,7 @@ class Downstream:
         passed = self._dress(status, headers, from_engine=answer.from_engine)
         head = self._head(status, passed, framing, may_go_on=self._request.has_arrived)
         self.is_chunked = False
-        self._write(head if self._has_no_body or status in _BODILESS else head + answer.body)
+        self._write(head if self._has_no_body or status in _BODILESS else head + body)
 
     def upgrade(self, socket: web.WebSocketResponse) -> None:
         socket.headers.extend(_readable(self._dress(101, [], from_engine=False)))

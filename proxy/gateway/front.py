@@ -1,7 +1,7 @@
 """Serves a connection while its requests are plain, and hands it to aiohttp at the first that is not."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -24,7 +24,7 @@ class Front:
 
     live: Live
     handle: Callable[[Incoming], Awaitable[web.StreamResponse]]
-    other_paths: Container[str]  # Those that `handle` does not serve.
+    other_paths: tuple[str, ...]  # Those that `handle` does not serve, also under a root path.
     connections: dict[asyncio.Task[None], "PlainConnection"] = field(default_factory=dict)
 
     async def close(self, timeout: float) -> None:
@@ -129,7 +129,7 @@ class PlainConnection(asyncio.Protocol):
 
     def _begin(self, data: bytes) -> None:
         found = self._heads.read(data)
-        if found is None or found[0].path in self._front.other_paths:
+        if found is None or found[0].path.endswith(self._front.other_paths):
             self._hand_over(data)
             return
         self.head, start, self.length = found

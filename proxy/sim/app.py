@@ -13,7 +13,7 @@ from proxy.sim.dialects import chat, completions, messages
 from proxy.sim.dialects.answer import cut
 from proxy.sim.engine import Engine
 from proxy.sim.eras import Era
-from proxy.sim.errors import GenerationFailed, Refused, json_response
+from proxy.sim.errors import ErrorInfo, GenerationFailed, Refused, json_response
 from proxy.sim.routes import audio, control, info, lora, pooling, realtime
 from proxy.sim.routes.responses import ResponseRoutes
 from proxy.sim.settings import Settings
@@ -22,6 +22,7 @@ EngineHandler = Callable[[Engine, web.Request], Awaitable[web.StreamResponse]]
 
 _MAX_BODY = 256 * 2**20
 _PROBE_PATHS = ("/health", "/metrics", "/v1/models")
+_NOT_TEXT = "TextEncodeInput must be Union[TextInputSequence, Tuple[InputSequence, InputSequence]]"
 _HEADER_ORDER = ("date", "server", "allow", "content-length", "content-type")
 
 
@@ -94,6 +95,8 @@ def _front_door(engine: Engine) -> Middleware:
             return await handler(request)
         except Refused as refusal:
             return refusal.reply(engine.settings.era).response()
+        except UnicodeEncodeError:  # The tokenizer takes no half of a surrogate pair.
+            return Refused(ErrorInfo(_NOT_TEXT, "BadRequestError")).reply(engine.settings.era).response()
         except GenerationFailed as error:
             if error.failure.reply:
                 return error.failure.reply.response()

@@ -25,7 +25,7 @@ async def read_json(request: web.Request, era: Era) -> Json:
         raise Refused(ErrorInfo(f"1 validation error:\n  {problem}", "Bad Request"))
     raw = await request.read()
     try:
-        body = msgspec.json.decode(raw)
+        body = json.loads(raw)  # As in vLLM, it takes NaN, half a surrogate pair and UTF-16.
     except (ValueError, RecursionError):
         position, reason = _json_mistake(raw)
         problem_at = (position,)

@@ -48,7 +48,7 @@ async def test_json_lines_carry_the_request_id_and_no_prompt_or_key(stage, engin
         request(body=b"", headers=[("Transfer-Encoding", "chunked")]) + b"SECRET\r\n",
         b"SECRET SECRET\r\n\r\n",
     ):
-        assert (await ask(proxy, refused)).status in (400, 403)
+        assert (await ask(proxy, refused)).status in (400, 404)
     unusable = await ask(proxy, request("/other", headers=[("X-Request-Id", "SECRET\twith space")]))
     await flush_log(proxy)
 

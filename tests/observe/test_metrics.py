@@ -78,7 +78,7 @@ async def test_requests_are_counted_timed_and_labelled_in_lifelines_own_words(st
         (CHAT, "request_too_large", 2),
         ("/v1/responses/{id}", "ok", 2),
         ("/plugin/*", "ok", 2),
-        ("other", "route_not_allowed", 2),
+        ("other", "route_not_found", 2),
     ]:
         assert await metric("lifeline_requests_total", route=route, outcome=outcome) == count, route
     assert await metric("lifeline_requests_total") == 13

@@ -164,7 +164,7 @@ async def test_operators_list_and_release(stage, tmp_path):
         async with stage.http.delete(url, headers=headers) as response:
             assert response.status == 403
     async with stage.http.get(url.replace(proxy.admin_url, proxy.url)) as response:
-        assert response.status == 403
+        assert response.status == 404
 
     def saved_verdicts():
         incidents = [json.loads(path.read_text()) for path in tmp_path.glob("state/incidents/*.json")]

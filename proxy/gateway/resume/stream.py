@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -45,15 +46,17 @@ class Resumer:
 
     def follow(self, call: Call) -> "Stream | None":
         """None for a stream that is passed on as it came, and cannot be resumed."""
-        if not call.intent.repeatable or call.intent.is_unwieldy:
-            return None
         api, mode = _APIS.get(call.route.label), Mode(call.resume_mode or self.live.settings.resume.mode)
-        if api is None or mode is Mode.OFF:
-            return None
-        try:
-            return Stream(self, call, Ask(api, call.request), mode)
-        except UNREADABLE:
-            return None
+        if api is None or not call.intent.repeatable:
+            call.why_not_resumable = "Streams of this kind cannot be resumed."
+        elif mode is Mode.OFF:
+            call.why_not_resumable = "Resuming is off."
+        else:
+            with suppress(*UNREADABLE):
+                if not call.intent.is_unwieldy:
+                    return Stream(self, call, Ask(api, call.request), mode)
+            call.why_not_resumable = "Its request has too many values, or ones that Lifeline cannot read."
+        return None
 
 
 class Stream:
