@@ -44,9 +44,10 @@ class Resource(Enum):
 class ApiError(Exception):
     """The message is for the log. `status` is None if no answer came, or none that could be read."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, causes: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.status = status
+        self.causes = causes
 
 
 class Api:
@@ -141,12 +142,11 @@ class Api:
         if response.status == 401:
             self._credentials.expire()
         try:
-            message = decode(await read_bounded(response, MAX_REFUSAL), Status).message
+            status = decode(await read_bounded(response, MAX_REFUSAL), Status)
         except ApiError:
-            message = ""
-        return ApiError(
-            f"the API server answered {response.status}: {message[:400]}".rstrip(": "), response.status
-        )
+            status = Status()
+        message = f"the API server answered {response.status}: {status.message[:400]}".rstrip(": ")
+        return ApiError(message, response.status, tuple(cause.reason for cause in status.details.causes))
 
     def _read_clock(self, response: aiohttp.ClientResponse) -> None:
         with suppress(ValueError, TypeError):

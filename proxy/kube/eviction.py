@@ -16,6 +16,7 @@ from proxy.supervise.supervisor import OPERATOR
 class Outcome(StrEnum):
     EVICTED = "evicted"
     BLOCKED = "blocked"  # By a disruption budget.
+    THROTTLED = "throttled"  # By the API server's rate limits.
     STALE = "stale"  # The pod had changed or gone.
     FAILED = "failed"
 
@@ -108,7 +109,11 @@ class EvictionDriver(Driver):
             if engine.pod.is_leaving or error.status == 404:
                 return False
             raise DriverError("the pod changed just before its eviction")
-        is_blocked = error.status == 429
-        self._counts[Outcome.BLOCKED if is_blocked else Outcome.FAILED] += 1
-        self._events.post(engine.backend, Reason.NOT_EVICTED, f"Cannot evict the pod: {error}")
-        raise DriverError(str(error))
+        outcome, reason = Outcome.FAILED, str(error)
+        if "DisruptionBudget" in error.causes:
+            outcome = Outcome.BLOCKED
+        elif error.status == 429:
+            outcome, reason = Outcome.THROTTLED, "the API server is limiting the rate of calls (429)"
+        self._counts[outcome] += 1
+        self._events.post(engine.backend, Reason.NOT_EVICTED, f"Cannot evict the pod: {reason}")
+        raise DriverError(reason)

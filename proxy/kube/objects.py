@@ -12,9 +12,18 @@ class _Object(msgspec.Struct, frozen=True, rename="camel"):
     pass
 
 
+class StatusCause(_Object, frozen=True):
+    reason: str = ""
+
+
+class StatusDetails(_Object, frozen=True):
+    causes: tuple[StatusCause, ...] = ()
+
+
 class Status(_Object, frozen=True):
     code: int | None = None
     message: str = ""
+    details: StatusDetails = StatusDetails()
 
 
 class Owner(_Object, frozen=True):
@@ -38,6 +47,9 @@ class Port(_Object, frozen=True):
 
 class Container(_Object, frozen=True):
     name: str
+    image: str = ""
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
     ports: tuple[Port, ...] = ()
 
 
@@ -92,6 +104,12 @@ class Pod(_Object, frozen=True):
     metadata: Metadata
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
+
+
+class Bookmark(_Object, frozen=True):
+    """A pod with nothing but a version. Its other fields are Go's zero values, such as null for a list."""
+
+    metadata: Metadata
 
 
 class PodList(_Object, frozen=True):

@@ -1,5 +1,6 @@
 """What a pod's description means for its engine. No I/O."""
 
+import hashlib
 import ipaddress
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,6 +24,7 @@ class EnginePod:
     version: str
     owner: str | None  # The controller that would replace it.
     url: str  # Empty until the pod has an address.
+    command: str  # A digest of its containers' images and arguments.
     has_sidecar: bool
     container: ContainerStatus  # The sidecar's if it has one, or else the engine's.
     grace_ends_at: datetime | None
@@ -58,6 +60,7 @@ def read_pod(pod: Pod, settings: KubernetesSettings) -> EnginePod:
         version=metadata.resource_version,
         owner=next((owner.uid for owner in metadata.owner_references if owner.controller), None),
         url=status.ip and f"{settings.scheme}://{authority(_check_address(status.ip), port)}",
+        command=hashlib.sha256(ascii(pod.spec.containers).encode()).hexdigest(),
         has_sidecar=has_sidecar,
         container=next((each for each in statuses if each.name == name), ContainerStatus(name)),
         grace_ends_at=metadata.deletion_timestamp,

@@ -12,7 +12,7 @@ import aiohttp
 from structlog.typing import FilteringBoundLogger
 
 from proxy.kube.api import CALL_TIMEOUT, Api, ApiError, Query, Resource, decode
-from proxy.kube.objects import Pod, PodList, Status, WatchEvent
+from proxy.kube.objects import Bookmark, Pod, PodList, Status, WatchEvent
 
 PAGE, MAX_PODS = 250, 10_000
 MAX_EVENT = 8 * 1024 * 1024
@@ -94,12 +94,11 @@ class PodWatch:
         if event.type == "ERROR":
             status = decode(event.object, Status)
             raise ApiError(f"the API server ended the watch: {status.message[:400]}", status.code)
-        pod = decode(event.object, Pod)
-        self._version = pod.metadata.resource_version
+        self._version = decode(event.object, Bookmark).metadata.resource_version
         if event.type == "DELETED":
-            self._audience.lost(pod)
+            self._audience.lost(decode(event.object, Pod))
         elif event.type in ("ADDED", "MODIFIED"):
-            self._audience.saw(pod)
+            self._audience.saw(decode(event.object, Pod))
 
     def _rejoice(self) -> None:
         if not self.is_current:

@@ -33,7 +33,7 @@ class Space:
         if self._kubelet:
             await self._kubelet.cleanup()
 
-    async def call(self, method, path, body=None):
+    async def call(self, method, path, body=None, *, as_text=False):
         """As an administrator. A path like `pods/x` or `apps/v1:deployments` is in this namespace."""
         if not path.startswith("/"):
             group, _, rest = path.rpartition(":")
@@ -43,7 +43,7 @@ class Space:
         options = {"headers": headers, "ssl": self._cluster.tls, "data": body and json.dumps(body)}
         async with self._http.request(method, self._cluster.url + path, **options) as response:
             assert response.status < 300, await response.text()
-            return await response.json()
+            return await (response.text() if as_text else response.json())
 
     async def helm(self, *arguments):
         """Returns the output, which holds the server's warnings."""

@@ -1,6 +1,7 @@
 """Gateways with the chart's settings and service account, so that a right that the chart lacks fails here."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -51,6 +52,28 @@ async def test_the_fleet_follows_the_pods_through_a_restart_of_the_api_server(st
     assert await ask(proxy, 250, on_event=replace_pod) == await ask(new, 250)
     assert await proxy.metric("lifeline_retries_total", reason="drained") == 1
     await await_fleet(proxy, {"new": "ready"})
+
+
+async def test_a_bookmark_does_not_end_the_watch(stage, space):
+    engine = await stage.simulator()
+    await install(space)
+    await space.add_pod("vllm-0", engine.url)
+    proxy = await start_gateway(stage, space, kubernetes={"watch_timeout": 4})
+    await await_fleet(proxy, {"vllm-0": "ready"})
+    await space.add_pod("unrelated", engine.url, labels={"app": "other"})
+
+    # The server sends one shortly before a watch ends, if any pod has changed meanwhile.
+    query = "watch=true&labelSelector=app=vllm&allowWatchBookmarks=true&timeoutSeconds=8"
+    longer_watch, changes = (
+        asyncio.create_task(space.call("GET", f"pods?{query}", as_text=True)),
+        itertools.count(),
+    )
+    while not (await asyncio.wait([longer_watch], timeout=0.3))[0]:
+        await space.call("PATCH", "pods/unrelated", {"metadata": {"labels": {"n": str(next(changes))}}})
+
+    assert '"containers":null' in longer_watch.result()
+    await flush_log(proxy)
+    assert not proxy.logs("cannot watch pods; keeping the last known fleet")
 
 
 @pytest.mark.parametrize("has_right", [True, False])
@@ -157,6 +180,7 @@ async def test_a_disruption_budget_delays_an_eviction(stage, space):
     await engine.fault("hang")
 
     assert "disruption budget" in (await space.await_event("EngineNotEvicted"))["message"]
+    assert await proxy.metric("lifeline_kubernetes_evictions_total", outcome="blocked")
     assert not await space.terminating()
     await allow(1)
     assert await eventually(space.terminating) == ["hung"]

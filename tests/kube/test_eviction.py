@@ -27,6 +27,8 @@ async def test_one_hung_pod_goes_at_a_time_until_its_replacement_serves(stage, a
     await engine.fault("hang")
     await eventually(lambda: len(proxy.logs("restart failed")) >= 3)
     del api.refusals["eviction"]
+    assert await proxy.metric("lifeline_kubernetes_evictions_total", outcome="throttled") >= 3
+    assert await proxy.metric("lifeline_kubernetes_evictions_total", outcome="blocked") == 0
     await eventually(lambda: api.evictions and told(proxy, "no controller would replace it"))
     [first] = api.evictions
     second = ({"a", "b"} - {first}).pop()
