@@ -54,9 +54,7 @@ class Deployment:
 async def deploy(stage, replicas=1, variable="LIFELINE_TEST_ENGINE", flags=(), **settings):
     command = shlex.split(os.environ.get(variable, ""))
     if not command:
-        (pytest.fail if variable == "LIFELINE_TEST_ENGINE" else pytest.skip)(
-            f"set {variable}: see docs/testing.md"
-        )
+        pytest.fail(f"set {variable}: see docs/testing.md")
     settings["health"] = {"interval": 1} | settings.get("health", {})
     proxy = await stage.lifeline(
         "run", "--replicas", replicas, "--", *command, *flags, ready=False, **settings
