@@ -63,7 +63,8 @@ async def test_a_bookmark_does_not_end_the_watch(stage, space):
     await space.add_pod("unrelated", engine.url, labels={"app": "other"})
 
     # The server sends one shortly before a watch ends, if any pod has changed meanwhile.
-    query = "watch=true&labelSelector=app=vllm&allowWatchBookmarks=true&timeoutSeconds=8"
+    since = (await space.call("GET", "pods"))["metadata"]["resourceVersion"]
+    query = f"watch=1&labelSelector=app=vllm&allowWatchBookmarks=1&timeoutSeconds=8&resourceVersion={since}"
     longer_watch, changes = (
         asyncio.create_task(space.call("GET", f"pods?{query}", as_text=True)),
         itertools.count(),
