@@ -85,7 +85,8 @@ class Probes:
         if self._backend.state in UP:
             self._patience = self._settings.hung_after
         try:
-            return await self._ask_health_generate() or await self._ask_for_one_token()
+            canary = await self._ask_for_one_token()
+            return await self._ask_health_generate() if canary is Canary.INCONCLUSIVE else canary
         except NoReplyError as error:
             # Hanging up makes the engine drop its work, so a slow new engine would never finish one.
             if error.timed_out and self._backend.evidence.is_new:
@@ -102,13 +103,11 @@ class Probes:
                     return True
         return False
 
-    async def _ask_health_generate(self) -> Canary | None:
+    async def _ask_health_generate(self) -> Canary:
+        """It needs no key and suits any model. But a deadlocked scheduler passes it, so only a 503 counts."""
         reply = await self._ask_if_present("/health_generate", self._patience)
-        if reply and reply.status == 200 and not reply.body:
-            return Canary.FINISHED
-        if reply and reply.status == 503:
-            return _CANARY_OF_REASON.get(str((parse_object(reply.body) or {}).get("reason")))
-        return None
+        failure = parse_object(reply.body) if reply and reply.status == 503 else None
+        return _CANARY_OF_REASON.get(str((failure or {}).get("reason")), Canary.INCONCLUSIVE)
 
     async def _ask_for_one_token(self) -> Canary:
         backend = self._backend

@@ -59,6 +59,8 @@ def build_app(engine: Engine, worker_pids: list[int]) -> web.Application:
     for since, method, path, handler in routes:
         if era >= since:
             app.router.add_route(method, path, partial(handler, engine))
+    if engine.settings.health_generate:
+        app.router.add_get("/health_generate", partial(info.health_generate, engine))
     if era >= Era.V0_10:
         responses = ResponseRoutes(engine)
         app.router.add_post("/v1/responses", responses.create)

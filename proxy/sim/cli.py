@@ -146,6 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     seconds("--exit-delay", 0.5, "time from a death to the exit")
     seconds("--health-lag", 0, "time for which /health stays 200 after a death")
+    add("--health-generate", action="store_true", help="serve /health_generate, as vLLM 0.35 does")
     add("--ascii", action="store_true", help="write no Chinese and no emoji")
     add("--crlf", action="store_true", help="end the lines of a stream with CRLF")
     add("--tokens-per-event", type=_whole(1), default=1, metavar="N", help="as a busy server sends them")

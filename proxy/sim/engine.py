@@ -64,6 +64,8 @@ class Engine:
         self.should_exit = asyncio.Event()
         self.answers_health = asyncio.Event()
         self.answers_health.set()
+        self.answers_between_steps = asyncio.Event()
+        self.answers_between_steps.set()
         self.request_fault: Fault | None = None
         # Dicts for their order: the queue is first come, first served.
         self.running: dict[Work, None] = {}
@@ -153,9 +155,11 @@ class Engine:
             self.shut_down()
         elif self.state in (State.DEAD, State.ABORTING):
             return
-        elif fault.name == "hang":
+        elif fault.name in ("hang", "deadlock"):
             self._update_gauges()
             self.state = State.HUNG
+            if fault.name == "hang":
+                self.answers_between_steps.clear()
         elif fault.name == "sleep":
             self.log.core("It took 0.000000 seconds to fall asleep.")
             self._abort_all(State.ASLEEP)
@@ -183,6 +187,7 @@ class Engine:
     def _clear(self) -> None:
         self._armed = self.request_fault = self._open_files = None
         self.answers_health.set()
+        self.answers_between_steps.set()
         if self.state in (State.HUNG, State.ASLEEP):
             self.state = State.SERVING
             self._schedule()

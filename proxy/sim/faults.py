@@ -9,7 +9,7 @@ from proxy.sim.eras import Era
 from proxy.sim.errors import EMPTY_500, PLAIN_500, ErrorInfo, Failure, Reply
 
 DEATHS = ("die", "die-as-400", "die-in-200", "die-empty-detail", "die-masked", "die-health-ok")
-ENGINE_FAULTS = (*DEATHS, "abort", "abort-silent", "crash", "exit", "hang", "sleep")
+ENGINE_FAULTS = (*DEATHS, "abort", "abort-silent", "crash", "exit", "hang", "deadlock", "sleep")
 REQUEST_FAULTS = ("error", "error-plain", "error-empty", "cut", "abort-request", "busy", "paused")
 NAMES = (*ENGINE_FAULTS, *REQUEST_FAULTS, "too-many-files", "slow-health", "clear")
 

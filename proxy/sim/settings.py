@@ -38,6 +38,7 @@ class Settings:
     keep_alive_on_death: bool
     exit_delay: float
     health_lag: float
+    health_generate: bool
     ascii: bool
     crlf: bool
     tokens_per_event: int

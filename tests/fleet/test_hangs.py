@@ -49,6 +49,17 @@ async def test_requests_leave_a_hung_engine_and_it_returns_when_it_wakes(stage):
     assert "dead" not in proxy.history("backend-0")
 
 
+async def test_requests_leave_a_deadlocked_scheduler_that_passes_health_generate(stage):
+    stuck, well = await stage.simulators(2, "--health-generate")
+    proxy = await stage.serve(stuck, well, health=MOVES)
+    await stuck.fault("deadlock")
+
+    answers = await asyncio.wait_for(asyncio.gather(post(proxy), post(proxy)), 20)
+
+    assert sorted(map(route_of, answers)) == [(200, "backend-1", "1"), (200, "backend-1", "2")]
+    assert (await proxy.states())["backend-0"] == "suspect"
+
+
 @pytest.mark.parametrize("tries_suspects", [False, True])
 async def test_a_stall_moves_a_request_only_once(stage, tries_suspects):
     engines = await stage.simulators(3)

@@ -51,22 +51,22 @@ async def stub(aiohttp_raw_server):
 @pytest.mark.parametrize(
     ("reply", "expected"),
     [
-        ((200, ""), Canary.FINISHED),
+        ((200, ""), Canary.INCONCLUSIVE),
         ((503, {"status": "not_ready", "reason": "engine_dead"}), Canary.LOST),
         ((503, {"status": "not_ready", "reason": "sleeping"}), Canary.ASLEEP),
         ((503, {"status": "not_ready", "reason": "probe_timeout"}), Canary.UNANSWERED),
     ],
 )
-async def test_health_generate_is_used_where_it_exists(stub, reply, expected):
-    stub.replies["/health_generate"] = reply
+async def test_with_no_token_to_be_had_health_generate_can_only_show_a_failure(stub, reply, expected):
+    stub.replies |= {"/v1/models": error(401), "/health_generate": reply}
     assert (await stub.canary(), stub.posted) == (expected, [])
 
 
-async def test_elsewhere_one_token_is_asked_of_the_base_model(stub):
+async def test_one_token_is_asked_of_the_base_model(stub):
     stub.replies[COMPLETIONS] = 200, {"choices": [{"finish_reason": "length"}]}
     assert [await stub.canary(), await stub.canary()] == [Canary.FINISHED] * 2
     assert (stub.body["model"], stub.body["max_tokens"], stub.authorization) == ("base", 1, "Bearer key")
-    assert stub.asked.count("/health_generate") == 1
+    assert "/health_generate" not in stub.asked
 
 
 @pytest.mark.parametrize("refusal", [error(404), error(400), error(501), error(200, "No such API", 400)])

@@ -109,6 +109,16 @@ def test_a_hung_engine_looks_healthy_ignores_sigterm_and_goes_on_when_cleared(st
     assert answer.text() == unbroken
 
 
+def test_health_generate_shows_a_hang_and_misses_a_deadlock(start):
+    sim, path = start("--health-generate"), "/health_generate?timeout_s=0.01"
+    sim.fault("deadlock")
+    sim.send("POST", CHAT, chat())
+    wait_until(lambda: sim.stats()["running"])
+    assert (sim.get(path).status, sim.stats()["tokens"]) == (200, 0)
+    sim.fault("hang")
+    assert sim.get(path).json() == {"status": "not_ready", "reason": "probe_timeout"}
+
+
 def test_sleep_aborts_what_runs_and_holds_what_comes(sim):
     sim.fault("sleep", after_tokens=2)
     assert sim.post(CHAT, chat()).json()["choices"][0]["finish_reason"] == "abort"

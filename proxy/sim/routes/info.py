@@ -1,5 +1,6 @@
 """Routes that the API server answers without the engine."""
 
+import asyncio
 import time
 
 import msgspec
@@ -30,6 +31,20 @@ class _Detokenize(msgspec.Struct):
 async def health(engine: Engine, _: web.Request) -> web.Response:
     await engine.answers_health.wait()
     return engine.health().response()
+
+
+async def health_generate(engine: Engine, request: web.Request) -> web.Response:
+    """An engine with work only has to answer between two steps, whether or not they make tokens."""
+    reason = {State.DEAD: "engine_dead", State.ASLEEP: "sleeping"}.get(engine.state)
+    if reason is None:
+        try:
+            timeout = msgspec.convert(request.query.get("timeout_s", 20), float, strict=False)
+            await asyncio.wait_for(engine.answers_between_steps.wait(), timeout)
+        except msgspec.ValidationError as error:
+            raise Refused(ErrorInfo(f"timeout_s: {error}")) from None
+        except TimeoutError:
+            reason = "probe_timeout"
+    return json_response({"status": "not_ready", "reason": reason}, 503) if reason else Reply(200).response()
 
 
 async def is_sleeping(engine: Engine, _: web.Request) -> web.Response:
