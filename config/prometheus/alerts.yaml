@@ -21,6 +21,14 @@ groups:
         expr: |
           (time() - process_start_time_seconds < bool 600) == 1 and ignoring (python, version) lifeline_build_info
 
+      # One failed request makes a backend suspect, so that state alone is no outage.
+      - record: lifeline:backend_up:info
+        expr: |
+          group without (state) (
+            lifeline_backend_state{state=~"ready|sleeping"} == 1
+            or (lifeline_backend_state{state="suspect"} == 1 and ignoring (state) lifeline_backend_stalled == 0)
+          )
+
       - alert: LifelineEngineDead
         expr: |
           max by (cluster, namespace, job, engine) (
@@ -65,13 +73,13 @@ groups:
         expr: |
           (
             group without (python, version) (lifeline_build_info)
-            unless ignoring (backend, state) lifeline_backend_state{state=~"ready|suspect|sleeping"} == 1
+            unless ignoring (backend) lifeline:backend_up:info
             unless ignoring (backend) lifeline_backend_local{pod!=""} == 1
           )
           or
           (
             group by (cluster, namespace, job) (lifeline_backend_local{pod!=""} == 1)
-            unless on (cluster, namespace, job) lifeline_backend_state{state=~"ready|suspect|sleeping"} == 1
+            unless on (cluster, namespace, job) lifeline:backend_up:info
             unless on (cluster, namespace, job) (lifeline_build_info unless ignoring (backend, python, version) lifeline_backend_local == 1)
           )
         for: 1m
@@ -79,7 +87,7 @@ groups:
           severity: critical
         annotations:
           summary: No engine can serve.
-          description: '{{ or $labels.pod $labels.instance $labels.job }} has had no ready engine for a minute. Requests are held, and then fail.'
+          description: '{{ or $labels.pod $labels.instance $labels.job }} has had no working engine for a minute. Requests wait, and then fail.'
           runbook: docs/runbook.md#lifelinenoreadyreplica
 
       - alert: LifelineStreamsLost
@@ -89,7 +97,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Clients got part of an answer, and then an error.
+          summary: Clients got part of an answer, and then an error or nothing more.
           description: '{{ or $labels.pod $labels.instance }} could not resume about {{ printf "%.0f" $value }} of its streams in the last 10 minutes.'
           runbook: docs/runbook.md#lifelinestreamslost
 
@@ -100,7 +108,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Clients got an error in place of an answer.
+          summary: Clients got an error in place of an answer, or gave up waiting for an engine.
           description: '{{ or $labels.pod $labels.instance }} could not save about {{ printf "%.0f" $value }} of its requests in the last 10 minutes.'
           runbook: docs/runbook.md#lifelinerequestslost
 

@@ -1,5 +1,7 @@
 """What to tell an operator about a backend and about the fleet. No I/O."""
 
+from time import monotonic
+
 from proxy.admin.crew import counted, is_leaving
 from proxy.admin.shapes import BackendAction, BackendStatus, Condition, Traffic
 from proxy.fleet.backend import Backend, Drain
@@ -16,6 +18,8 @@ def reason_for(backend: Backend) -> str:
         if Drain.LEAVING in backend.drains:
             return "it is leaving the fleet"
         return "an operator is restarting it" if Drain.RESTART in backend.drains else "an operator drained it"
+    if backend.is_stalled:
+        return f"no progress for {backend.evidence.silence(monotonic()):.0f}s"
     detail = backend.evidence.health_detail
     if backend.state is State.STARTING and not backend.supervised and detail:
         return f"{backend.reason}: {detail}"
@@ -96,6 +100,8 @@ def summarise(backends: list[BackendStatus], traffic: Traffic) -> str:
 
 
 def _cause_of(backend: BackendStatus) -> str:
+    if backend.state is State.SUSPECT:
+        return f" ({backend.reason})"
     incident = backend.incident
     if incident is None or incident.recovery_seconds is not None or incident.cause == "unknown":
         return ""

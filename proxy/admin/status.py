@@ -71,7 +71,7 @@ class Reporter:
         incidents = sources.archive.of_this_run()
         latest = _latest_by_backend(incidents)
         backends = [self._describe(backend, latest) for backend in crew.fleet.backends]
-        can_serve = bool(crew.fleet.available())
+        can_serve = crew.fleet.is_serving()
         return Status(
             version=__version__,
             at=now(),

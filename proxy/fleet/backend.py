@@ -9,8 +9,9 @@ from time import monotonic
 from typing import Any
 
 from proxy.diagnose.diagnosis import Diagnosis
+from proxy.fleet.borrowed_key import BorrowedKey
 from proxy.fleet.evidence import NEVER, Canary, Evidence, Health
-from proxy.fleet.judge import HEALTH_LAG, Liveness, is_settled, is_sinking, liveness
+from proxy.fleet.judge import HEALTH_LAG, Liveness, is_settled, is_sinking, liveness, outage_start
 from proxy.fleet.lease import Lease
 from proxy.fleet.liaison import gist, is_brought_back
 from proxy.fleet.pulse import Pulse
@@ -37,7 +38,7 @@ class Change:
     old: State
     new: State
     reason: str
-    outage: float | None  # Seconds since the death, when this change ends one.
+    outage: float | None  # Seconds since the last progress before a death, when this change ends one.
     hung: bool = False
     is_expected: bool = False  # The engine stopped while it was idle and in an operator's hands.
 
@@ -65,6 +66,7 @@ class Backend:
         self.url = url
         self.identity = url or name  # The same in every Lifeline that fronts this engine.
         self.probe_key = probe_key
+        self.borrowed_key = BorrowedKey()
         self.tls: ssl.SSLContext | None = None
         self.server_name: str | None = None  # For TLS and the Host header, if the url has a bare address.
         self.weight = 1.0
@@ -102,7 +104,7 @@ class Backend:
         self.news = Pulse()  # A probe result or a change of state.
         self.attention = asyncio.Event()  # Asks the monitor to look now.
         self._announce = announce
-        self._died_at: float | None = None
+        self._down_since: float | None = None
         self._spared_since = NEVER
         self._last_report: Report | None = None
 
@@ -115,6 +117,16 @@ class Backend:
         if self.sidecar and not self.sidecar.is_in_service:
             return False
         return self.state is State.SUSPECT and not self.drains and not is_sinking(self.evidence)
+
+    @property
+    def is_stalled(self) -> bool:
+        """It may still get requests, as a last resort, but it answers none."""
+        return self.state is State.SUSPECT and self.evidence.down_since is not None
+
+    @property
+    def down_since(self) -> float | None:
+        """The last progress of an engine that is stalled, or has died and is not back."""
+        return self.evidence.down_since if self.is_stalled else self._down_since
 
     @property
     def is_looked_after(self) -> bool:
@@ -170,7 +182,7 @@ class Backend:
         if new is State.SUSPECT:
             self.evidence.suspected_at = now
         elif new is State.STARTING:
-            self.evidence, self.condemned = Evidence(born_at=now, is_new=True), False
+            self.evidence, self.condemned = self.evidence.successor(now, is_new=True), False
         elif new is State.DEAD:
             if max(self.evidence.healthy_at, self.evidence.progress_at) > self._spared_since:
                 self.spared_until = NEVER
@@ -179,8 +191,8 @@ class Backend:
             self._bury(old, now, hung)
         elif new is State.RESTARTING and old not in DOWN:
             self._retire(old, now)
-        elif new is State.READY and self._died_at is not None:
-            outage, self._died_at = now - self._died_at, None
+        elif new is State.READY and self._down_since is not None:
+            outage, self._down_since = now - self._down_since, None
         if new is State.READY and old is not State.SUSPECT:
             self.serving_since = now
         if old is State.SLEEPING:
@@ -283,12 +295,14 @@ class Backend:
             lease.tenant.evict(Failure(FailureKind.DRAINED, self.reason))
 
     def _bury(self, old: State, now: float, hung: bool) -> None:
-        health = self.evidence.health
+        evidence, health = self.evidence, self.evidence.health
         self.only_suspected = hung or health is Health.NO_ROUTE
-        self.evidence = Evidence(born_at=now, must_generate=health is Health.OK, is_new=old is State.STARTING)
+        self.evidence = evidence.successor(
+            now, must_generate=health is Health.OK, is_new=old is State.STARTING
+        )
         if old in UP:
             self.deaths += 1
-            self._died_at = now
+            self._down_since = outage_start(old, evidence, now)
         failure = Failure(FailureKind.STALLED if hung else FailureKind.DEAD, self.reason)
         for lease in list(self.leases):
             lease.tenant.evict(failure)

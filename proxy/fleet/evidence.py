@@ -36,6 +36,7 @@ class Vitals:
     counters: tuple[float, ...] | None = None  # None without engine metrics.
     has_generated: bool = False
     asleep: bool = False
+    is_running: bool = False  # It has requests in its batch.
 
 
 @dataclass(slots=True)
@@ -73,6 +74,9 @@ class Evidence:
     progress_at: float = NEVER
     has_served: bool = False  # Whether a client has had output, as against a probe.
     stalled_at: float = NEVER  # When a silence was last seen to be more than a long queue.
+    # The start of a stall with requests in the engine's batch. No client can hold a working batch still.
+    stuck_since: float | None = None
+    down_since: float | None = None  # The last progress, for as long as the engine is stalled.
     work: int = 0
     answering: int = 0  # The part of `work` that is in mid-answer.
     work_changed_at: float = NEVER  # When `work` last left or reached zero.
@@ -90,10 +94,24 @@ class Evidence:
 
     def silence(self, now: float) -> float:
         """For how long the engine has owed something and shown no progress."""
+        return now - self.silent_since(now)
+
+    def silent_since(self, now: float) -> float:
         since = self.work_changed_at if self.work else now
-        if self.canary_owed_since is not None:
-            since = min(since, self.canary_owed_since)
-        return now - max(since, self.progress_at, self.watching_since)
+        for owed_since in (self.canary_owed_since, self.stuck_since if self.is_stuck else None):
+            if owed_since is not None:
+                since = min(since, owed_since)
+        return max(since, self.progress_at, self.watching_since)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the batch that stalled has yet to move, although its clients may have left."""
+        return self.stuck_since is not None and self.stuck_since >= self.progress_at
+
+    def successor(self, now: float, *, is_new: bool, must_generate: bool = False) -> "Evidence":
+        """For the next life. The engine that answers then may still be the stuck one."""
+        stuck_since = now if self.is_stuck else None
+        return Evidence(born_at=now, is_new=is_new, must_generate=must_generate, stuck_since=stuck_since)
 
     def discount(self, start: float, end: float) -> None:
         """Lifeline saw nothing between these times, so they add nothing to the engine's silence."""
@@ -107,6 +125,11 @@ class Evidence:
     @property
     def asleep(self) -> bool:
         return self.vitals.asleep or self.canary is Canary.ASLEEP
+
+    def record_stall(self, now: float) -> None:
+        self.stalled_at, since = now, self.silent_since(now)
+        if self.vitals.is_running and self.vitals_at > since:
+            self.stuck_since = since
 
     def record_health(self, health: Health, detail: str, started: float) -> None:
         failed = health in (Health.FAILING, Health.UNREACHABLE, Health.NO_ROUTE)
@@ -143,6 +166,8 @@ class Evidence:
         )
         if comparable and vitals.counters != self.vitals.counters:
             self.progress_at = started
+        if not vitals.is_running:
+            self.stuck_since = None
         self.vitals, self.vitals_at = vitals, started
 
     def record_no_vitals(self, started: float) -> None:

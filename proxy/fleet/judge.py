@@ -106,6 +106,25 @@ def is_overdue(evidence: Evidence, now: float, settings: HealthSettings) -> bool
     return evidence.silence(now) >= _patience(evidence, settings) and is_stalled(evidence, now, settings)
 
 
+def last_progress_of_stall(evidence: Evidence, now: float, settings: HealthSettings) -> float | None:
+    """None without a stall. An idle engine that gets no canaries may have been well for hours since."""
+    if evidence.asleep or not is_stalled(evidence, now, settings):
+        return None
+    known_well_at = max(evidence.progress_at, evidence.watching_since, evidence.born_at)
+    return max(known_well_at, evidence.silent_since(now) - settings.canary_interval)
+
+
+def outage_start(state: State, evidence: Evidence, now: float) -> float:
+    """Since when an engine that is now found dead has served nobody."""
+    if state is State.SLEEPING:
+        return now
+    if state is not State.SUSPECT:
+        return evidence.silent_since(now)
+    if evidence.down_since is not None:
+        return evidence.down_since
+    return min(evidence.silent_since(now), max(evidence.suspected_at, evidence.progress_at))
+
+
 def has_overslept(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
     """Whether requests have waited inside a sleeping engine for as long as a start may take."""
     return evidence.silence(now) >= max(settings.hung_after, settings.startup_timeout)
@@ -131,7 +150,7 @@ def owes_canary(evidence: Evidence) -> bool:
 
 
 def _find_admission(evidence: Evidence) -> str | None:
-    if evidence.health is not Health.OK or owes_canary(evidence):
+    if evidence.health is not Health.OK or owes_canary(evidence) or evidence.is_stuck:
         return None
     if evidence.canary is Canary.FINISHED:
         return "a canary was answered"
@@ -185,11 +204,19 @@ def _find_death(evidence: Evidence, now: float, settings: HealthSettings) -> Ver
     failing = evidence.canary_failures >= CONFIRMATIONS and evidence.progress_at < evidence.canary_at
     if failing and (claimed or evidence.canary is Canary.LOST) and not evidence.answering:
         return Verdict(State.DEAD, f"{CONFIRMATIONS} canaries in a row failed as on a dead engine")
+    if is_overdue(evidence, now, settings) and (proof := _confirm_hang(evidence, now, settings)):
+        return Verdict(State.DEAD, f"no progress for {evidence.silence(now):.0f}s, and {proof}", hung=True)
+    return None
+
+
+def _confirm_hang(evidence: Evidence, now: float, settings: HealthSettings) -> str | None:
+    """Silence is not enough: a client can make its own request wait outside the batch of an idle engine."""
     sent = evidence.canary_pending_since
-    unanswered = sent is not None and now - sent >= settings.hung_after * CANARY_PATIENCE
-    if unanswered and is_overdue(evidence, now, settings):
-        reason = f"no progress for {evidence.silence(now):.0f}s, and no canary finished"
-        return Verdict(State.DEAD, reason, hung=True)
+    if sent is not None and now - sent >= settings.hung_after * CANARY_PATIENCE:
+        return "no canary finished"
+    is_frozen = evidence.is_stuck and evidence.vitals.counters is not None
+    if is_frozen and evidence.canary is Canary.INCONCLUSIVE:
+        return "its counters are frozen with requests running"
     return None
 
 

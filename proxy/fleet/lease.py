@@ -23,16 +23,33 @@ class Tenant(Protocol):
 class Lease:
     """A request's stay on a backend. It tells the evidence when the engine owes it something."""
 
-    __slots__ = ("_answering", "_backend", "_evidence", "_owed", "_task", "tenant")
+    __slots__ = (
+        "_answering",
+        "_backend",
+        "_evidence",
+        "_owed",
+        "_task",
+        "authorization",
+        "began_at",
+        "tenant",
+    )
 
-    def __init__(self, backend: "Backend", tenant: Tenant, task: Task | None) -> None:
+    def __init__(
+        self, backend: "Backend", tenant: Tenant, task: Task | None, authorization: str | None = None
+    ) -> None:
         self.tenant = tenant
+        self.authorization = authorization  # The client's own, if the engine checks it.
+        self.began_at = monotonic()
         self._backend = backend
         self._evidence = backend.evidence
         self._task = task
         self._owed = self._answering = False
         backend.leases.add(self)
         self.set_waiting(True)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._owed
 
     def set_waiting(self, waiting: bool) -> None:
         """False while the request's own reader holds it back."""

@@ -12,7 +12,14 @@ from proxy.fleet.backend import Backend, Drain
 from proxy.fleet.engine_client import EngineClient
 from proxy.fleet.evidence import NEVER, Canary, Evidence, Health
 from proxy.fleet.fleet import Fleet
-from proxy.fleet.judge import has_overslept, is_overdue, is_stall_proven, is_stalled, judge
+from proxy.fleet.judge import (
+    has_overslept,
+    is_overdue,
+    is_stall_proven,
+    is_stalled,
+    judge,
+    last_progress_of_stall,
+)
 from proxy.fleet.liaison import describe, gist, heed
 from proxy.fleet.probes import Probes
 from proxy.fleet.schedule import Probe, due_probes, tick
@@ -73,7 +80,9 @@ class Monitor:
                 backend.evidence = Evidence(born_at=evidence.born_at, is_new=True)
                 return
             if not evidence.asleep and is_stall_proven(evidence, now, settings):
-                evidence.stalled_at = now
+                evidence.record_stall(now)
+            evidence.down_since = last_progress_of_stall(evidence, now, settings)
+            backend.borrowed_key.review(backend.leases if probes.lacks_key else (), evidence.progress_at, now)
             self._follow_sidecar(evidence, now)
             verdict = judge(backend.state, evidence, now, settings)
             if backend.sidecar:
@@ -145,7 +154,7 @@ class Monitor:
             # A sidecar turns canaries away whenever its engine is in trouble, and has canaries of its own.
             if evidence.canary is Canary.INCONCLUSIVE and (probes.lacks_key or not self._backend.has_sidecar):
                 advice = ". Does it need health.api_key?" if probes.lacks_key else ""
-                self._warn_once(f"a canary proved nothing, so /health decides{advice}")
+                self._warn_once(f"a canary proved nothing, so only traffic can show a hang{advice}")
         self._backend.attention.set()
 
     def _waits_for_a_stranger(self) -> bool:
@@ -164,7 +173,7 @@ class Monitor:
         if backend.state is State.SLEEPING or is_stalled(evidence, now, settings):
             for lease in list(backend.leases):
                 lease.tenant.offer_move(_STALLED)
-            # Asleep, or with no canary to confirm a hang, the engine is spared. Its requests still end.
+            # Asleep, or with nothing to confirm a hang, the engine is spared. Its requests still end.
             is_late = has_overslept if backend.state is State.SLEEPING else is_overdue
             if is_late(evidence, now, settings):
                 failure = Failure(FailureKind.STALLED, f"no progress for {evidence.silence(now):.0f}s")

@@ -22,6 +22,10 @@ class Pool:
             return ready
         return [backend for backend in self.backends if backend.is_last_resort]
 
+    def is_serving(self) -> bool:
+        """Whether a new request could be answered now."""
+        return any(not backend.is_stalled for backend in self.available())
+
     def is_recovering(self) -> bool:
         return any(backend.is_recovering for backend in self.backends)
 

@@ -3,6 +3,7 @@
 import math
 import re
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -19,8 +20,8 @@ from proxy.wire.hop import read_report
 from proxy.wire.routes import Task
 
 _VITAL_SERIES = re.compile(
-    rb"\nvllm:(prompt_tokens_total|generation_tokens_total|(?:kv|gpu)_cache_usage_perc|engine_sleep_state)"
-    rb"(\{[^\n]*\})? ([0-9.e+-]+)"
+    rb"\nvllm:(prompt_tokens_total|generation_tokens_total|(?:kv|gpu)_cache_usage_perc|engine_sleep_state"
+    rb"|num_requests_running)(\{[^\n]*\})? ([0-9.e+-]+)"
 )
 _NO_KV_CACHE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*\bnum_gpu_blocks="None"')
 _UNAUTHORIZED = (401, 403)
@@ -46,7 +47,7 @@ class Probes:
     """Lasts for one life of an engine, since the next may be another release with other routes."""
 
     def __init__(self, backend: Backend, client: EngineClient, settings: HealthSettings) -> None:
-        self.lacks_key = False  # The latest canary was refused for its key.
+        self.lacks_key = False  # The engine has refused a canary with Lifeline's own key.
         self._backend = backend
         self._client = client
         self._settings = settings
@@ -76,7 +77,7 @@ class Probes:
         except NoReplyError:
             return None
         vitals = parse_vitals(reply.body if reply and reply.status == 200 else b"")
-        return Vitals(vitals.counters, vitals.has_generated, vitals.asleep or await self._says_it_sleeps())
+        return replace(vitals, asleep=vitals.asleep or await self._says_it_sleeps())
 
     async def canary(self) -> Canary:
         # A request can crash a sleeping engine of an older release.
@@ -111,15 +112,13 @@ class Probes:
 
     async def _ask_for_one_token(self) -> Canary:
         backend = self._backend
-        listing = await self._client.ask(backend, "/v1/models", self._patience)
-        self.lacks_key = listing.status in _UNAUTHORIZED
+        listing = await self._ask_with_a_key("/v1/models")
         model, _ = base_model(listing)
         if model is None or listing.status != 200:
             return Canary.INCONCLUSIVE
         for task in await self._likely_tasks():
             path, fields = _CANARY_FORMS[task]
-            reply = await self._client.ask(backend, path, self._patience, {"model": model, **fields})
-            self.lacks_key |= reply.status in _UNAUTHORIZED
+            reply = await self._ask_with_a_key(path, {"model": model, **fields})
             failure = (EMBEDDINGS if task is Task.EMBED else CHOICES).read_body(reply.status, reply.body)
             if failure is not None and failure.relayed is not None:
                 backend.hear(failure.relayed.engine)
@@ -132,6 +131,17 @@ class Probes:
                 canary = _CANARY_OF_FAILURE.get(failure.kind, Canary.INCONCLUSIVE)
                 return self._weigh_error(task) if canary is Canary.ERROR else canary
         return Canary.INCONCLUSIVE
+
+    async def _ask_with_a_key(self, path: str, body: dict[str, Any] | None = None) -> Reply:
+        """Lifeline's own, or else that of a client whom the engine keeps waiting."""
+        backend = self._backend
+        reply = await self._client.ask(backend, path, self._patience, body)
+        if reply.status not in _UNAUTHORIZED:
+            return reply
+        self.lacks_key = True
+        if (borrowed := backend.borrowed_key.authorization) is None:
+            return reply
+        return await self._client.ask_as(borrowed, backend, path, self._patience, body)
 
     async def _likely_tasks(self) -> list[Task]:
         """A request of the wrong kind can kill an old engine, so the first guess must be right."""
@@ -165,13 +175,15 @@ class Probes:
 
 
 def parse_vitals(exposition: bytes) -> Vitals:
-    counters, has_generated, asleep = [], False, False
+    counters, has_generated, asleep, is_running = [], False, False, False
     for name, labels, text in _VITAL_SERIES.findall(b"\n" + exposition):
         with suppress(ValueError):
             value = float(text)
             if name == b"engine_sleep_state":
                 asleep |= b'sleep_state="awake"' in labels and value == 0
+            elif name == b"num_requests_running":
+                is_running |= value > 0
             else:
                 counters.append(value)
                 has_generated |= name.endswith(b"_total") and value > 0
-    return Vitals(tuple(counters) or None, has_generated, asleep)
+    return Vitals(tuple(counters) or None, has_generated, asleep, is_running)

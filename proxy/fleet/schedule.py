@@ -26,7 +26,7 @@ def due_probes(state: State, evidence: Evidence, now: float, settings: HealthSet
         due.append(Probe.HEALTH)
     if evidence.health_failures:
         return due
-    if state in UP and _wants_vitals(evidence, now, settings):
+    if (state in UP or evidence.is_stuck) and _wants_vitals(evidence, now, settings):
         due.append(Probe.VITALS)
     if _wants_canary(state, evidence, now, settings, pace):
         due.append(Probe.CANARY)

@@ -42,16 +42,23 @@ class Endpoints:
             return self._answer_for_engine()
         fleet = self._fleet
         is_hop = HOP_HEADER in request.headers and self._gateway.door.allows_chaining
-        is_readiness = request.path == "/health"
-        # A sidecar's Service has other pods, so a stalled engine should leave it long before it is killed.
-        takers = fleet.ready() if self.engine_may_live and is_readiness and not is_hop else fleet.available()
-        able = bool(takers) or (request.path == "/readyz" and fleet.is_recovering())
+        able = self._is_able(request)
         status = "shutting_down" if self._gateway.draining else "ok" if able else "unavailable"
         states = {backend.name: backend.shown_state for backend in fleet.backends}
         body: dict[str, Any] = {"status": status, "backends": states}
         if is_hop:
             body["engine"] = msgspec.to_builtins(self._gateway.report())
         return web.json_response(body, status=200 if status == "ok" else 503)
+
+    def _is_able(self, request: web.BaseRequest) -> bool:
+        fleet = self._fleet
+        if request.path == "/readyz":
+            return bool(fleet.available()) or fleet.is_recovering()
+        # Another Lifeline sees a stall by itself, and would take a 503 for a death.
+        if HOP_HEADER in request.headers:
+            return bool(fleet.available())
+        # A sidecar's Service has other pods, so the pod leaves it at the first doubt.
+        return bool(fleet.ready()) if self.engine_may_live else fleet.is_serving()
 
     def _answer_for_engine(self) -> web.Response:
         if self.engine_may_live is None:

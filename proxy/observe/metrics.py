@@ -31,7 +31,7 @@ class Metrics:
         prometheus.Info("lifeline_build", "The running release.", registry=self.registry).info(build)
 
         self.requests = self._counter("requests", "Finished requests.", "route", "outcome", "caller")
-        self.lost = self._counter("requests_lost", "Requests of clients that Lifeline failed.", "phase")
+        self.lost = self._counter("requests_lost", "Requests that a failure left unanswered.", "phase")
         self.refused = self._counter("requests_refused", "Requests that no backend took in time.", "outcome")
         self.saved = self._counter("requests_saved", "Requests answered in full after a failed attempt.")
         self.retries = self._counter("retries", "Failed attempts that were followed by another.", "reason")
@@ -56,7 +56,7 @@ class Metrics:
             "engine_failed_starts", "Engine starts that never served.", "backend"
         )
         self._recovery = self._histogram(
-            "recovery_duration", "Time from a death to being ready again.", _RECOVERY_BUCKETS, "backend"
+            "recovery_duration", "Time from the last progress to being ready.", _RECOVERY_BUCKETS, "backend"
         )
         # A series that first appears at 1 has no increase for an alert to see.
         self.resumes.labels("none", "lost")
@@ -75,6 +75,9 @@ class Metrics:
             "backend_requests_in_flight", "Requests now on a backend.", lambda each: len(each.leases)
         )
         self.gauge_by_backend("backend_local", "1 for an engine on this machine or in this pod.", _is_local)
+        self.gauge_by_backend(
+            "backend_stalled", "1 for a suspect backend that makes no progress.", lambda each: each.is_stalled
+        )
         self.gauge("tasks", "Tasks now on the event loop.", lambda: len(asyncio.all_tasks()))
 
     def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:

@@ -1,5 +1,6 @@
 """What the page tells an operator."""
 
+import asyncio
 import re
 
 import pytest
@@ -105,3 +106,17 @@ async def test_among_a_hundred_backends_the_dead_one_comes_first(stage, visitor)
         await page.get_by_role("searchbox").clear()
         await press(page, "1 dead")
         await expect(rows).to_have_count(1)
+
+
+async def test_a_frozen_only_engine_shows_as_an_outage(stage, visitor):
+    proxy = await stage.run(health={"stall_after": 1})
+    page = await visitor.open(proxy.admin_url)
+    engine = proxy.simulator("replica-0")
+    await engine.fault("hang")
+    request = asyncio.create_task(chat(proxy))
+
+    await expect(headline(page)).to_have_text("No backend is serving")
+    await expect(answer(page, "Did users notice?")).to_contain_text("They are waiting")
+    await engine.fault("clear")
+    await request
+    await expect(headline(page)).to_have_text("The backend is ready")

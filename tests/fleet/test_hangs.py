@@ -3,9 +3,12 @@
 import asyncio
 import os
 import signal
+from datetime import datetime
+from time import time
 
 import pytest
 
+from tests.admin.client import Operator
 from tests.failures.clients import (
     APIS,
     HELLO,
@@ -23,6 +26,7 @@ from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("forked_engines")
 
+KEY = {"Authorization": "Bearer secret"}
 MOVES = {"stall_after": 1, "hung_after": 600}
 KILLS = {"stall_after": 0.5, "hung_after": 2}
 ENDLESS = HELLO | {"stream": True, "ignore_eos": True, "max_tokens": 10**5}
@@ -54,7 +58,8 @@ async def test_requests_leave_a_deadlocked_scheduler_that_passes_health_generate
     proxy = await stage.serve(stuck, well, health=MOVES)
     await stuck.fault("deadlock")
 
-    answers = await asyncio.wait_for(asyncio.gather(post(proxy), post(proxy)), 20)
+    async with asyncio.timeout(20):
+        answers = await asyncio.gather(post(proxy), post(proxy))
 
     assert sorted(map(route_of, answers)) == [(200, "backend-1", "1"), (200, "backend-1", "2")]
     assert (await proxy.states())["backend-0"] == "suspect"
@@ -139,13 +144,75 @@ async def test_a_stream_that_stops_gives_away_a_hang_without_metrics(stage):
     await proxy.await_state("dead")
 
 
-async def test_with_no_key_for_a_canary_a_hung_engine_is_spared_and_its_request_ends(stage):
-    engine = await stage.simulator("--api-key", "secret")
-    proxy = await stage.serve(engine, health=KILLS, retry={"max_attempts": 1})
-    key = {"Authorization": "Bearer secret"}
-    await post(proxy, headers=key)
-    await engine.fault("hang")
+async def test_a_frozen_only_engine_is_an_outage_from_its_last_progress(stage):
+    engine = await stage.simulator()
+    proxy = await stage.serve(engine, health=KILLS | {"hung_after": 3}, hold={"grace": 60})
+    await post(proxy)
+    await engine.fault("hang", after_tokens=5)
+    began, request = time(), asyncio.create_task(post(proxy))
+    await proxy.await_state("suspect")
 
-    assert (await error_of(await post(proxy, headers=key)))["code"] == "engine_stalled"
-    assert "dead" not in proxy.history("backend-0")
-    assert proxy.output.count("a canary proved nothing") == 1
+    async def status_of(path, **headers):
+        async with stage.http.get(proxy.url + path, headers=headers) as response:
+            return response.status
+
+    assert [await status_of(path) for path in ("/health", "/readyz", "/livez")] == [503, 200, 200]
+    assert await status_of("/health", **{"x-lifeline-hop": "1"}) == 200
+    status = await Operator(proxy).get("/status")
+    assert (status["condition"], "no progress for" in status["summary"]) == ("down", True)
+    assert await proxy.metric("lifeline_backend_stalled") == 1
+
+    await proxy.await_state("dead")
+    outage = time() - began
+    await engine.fault("clear")
+    assert ((await request).status, await status_of("/health")) == (200, 200)
+    incident = await proxy.await_incident(lambda found: found["recovery_seconds"])
+    observed = await proxy.metric("lifeline_recovery_duration_seconds_sum")
+    assert incident["recovery_seconds"] == pytest.approx(observed, abs=0.5)
+    assert observed > outage - 1 > 1.5
+    assert datetime.fromisoformat(incident["at"]).timestamp() == pytest.approx(began, abs=1)
+
+
+async def test_without_a_key_the_canary_borrows_that_of_a_client_who_waits(stage):
+    """The request moves away long before the verdict, and the idle engine's gauges never showed it."""
+    hung, well = await stage.simulators(2, "--api-key", "secret")
+    proxy = await stage.serve(hung, well, health=KILLS)
+    await one_answer_from_each(proxy, headers=KEY)
+    await hung.fault("hang")
+
+    await one_answer_from_each(proxy, headers=KEY)
+
+    await proxy.await_state("dead", "backend-0")
+    assert "no canary finished" in proxy.logs("backend dead")[0]["reason"]
+    await hung.fault("clear")
+    await proxy.await_state("ready")
+    assert proxy.logs("backend ready")[-1]["reason"] == "it is back: a canary was answered"
+    assert "secret" not in proxy.output
+
+
+async def test_with_no_canary_at_all_a_frozen_batch_is_a_hang(stage):
+    """vLLM's key does not guard /invocations, so these clients have none to lend."""
+    hung, well = await stage.simulators(2, "--api-key", "secret")
+    proxy = await stage.serve(hung, well, health=KILLS)
+    await one_answer_from_each(proxy, path="/invocations")
+    await hung.fault("hang", after_tokens=5)
+
+    await one_answer_from_each(proxy, path="/invocations")
+
+    await proxy.await_state("dead", "backend-0")
+    assert "counters are frozen" in proxy.logs("backend dead")[0]["reason"]
+    connections = await hung.stat("connections")
+
+    async def was_probed_often():
+        return await hung.stat("connections") > connections + 25
+
+    await eventually(was_probed_often)
+    assert proxy.history("backend-0") == ["ready", "suspect", "dead"]
+    await hung.fault("clear")
+    await proxy.await_state("ready")
+
+
+async def one_answer_from_each(proxy, **options):
+    """Two requests, which two idle backends take in turn."""
+    answers = await asyncio.gather(post(proxy, **options), post(proxy, **options))
+    assert [answer.status for answer in answers] == [200, 200]

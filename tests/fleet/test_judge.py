@@ -3,7 +3,7 @@
 import pytest
 
 from proxy.fleet.evidence import Canary, Evidence, Health, Vitals
-from proxy.fleet.judge import has_overslept, judge
+from proxy.fleet.judge import has_overslept, judge, last_progress_of_stall
 from proxy.fleet.state import IllegalMoveError, State, check_move
 from tests.fleet.world import METRICS, SETTINGS, canary, health, serving, state_at
 
@@ -116,6 +116,24 @@ def test_a_canary_gets_time_to_answer_however_long_the_silence_was():
     health(evidence, Health.SILENT, 190)
     evidence.record_canary_sent(200)
     assert [state_at(now, evidence) for now in (200.1, 230)] == [SUSPECT, DEAD]
+
+
+@pytest.mark.parametrize(("is_running", "expected"), [(True, DEAD), (False, SUSPECT)])
+def test_without_a_canary_only_a_request_in_the_batch_can_show_a_hang(is_running, expected):
+    """Outside it, the request may be waiting for an image or a grammar that its client chose."""
+    evidence = serving(work=1)
+    evidence.record_vitals(Vitals(METRICS.counters, is_running=is_running), 9)
+    evidence.record_stall(10)
+    canary(evidence, Canary.INCONCLUSIVE, 10)
+    assert [state_at(now, evidence, SUSPECT) for now in (119, 120)] == [SUSPECT, expected]
+
+
+@pytest.mark.parametrize(("asked_at", "expected"), [(0, 0), (20, 0), (3600, 3570)])
+def test_a_stall_dates_from_the_last_progress_unless_the_engine_was_long_idle(asked_at, expected):
+    evidence = serving()
+    evidence.add_work(1, False, asked_at)
+    found = [last_progress_of_stall(evidence, asked_at + waited, SETTINGS) for waited in (9, 10)]
+    assert found == [None, expected]
 
 
 def test_the_silence_goes_on_after_the_requests_have_moved():

@@ -51,6 +51,7 @@ async def test_a_long_prefill(start):
     """Only the KV usage shows progress."""
     proxy, _ = await start("--prefill-delay", ORDEAL)
     assert route_of(await post(proxy, HELLO | {"max_tokens": 1, "stream": True})) == ANSWERED
+    assert "suspect" not in proxy.history("replica-0")
 
 
 async def test_a_slow_health_check_while_tokens_flow(start):

@@ -31,7 +31,7 @@ def counted(*minutes):
     return steps(*((minute, count) for count, minute in enumerate(minutes, 1)))
 
 
-def engine(name, *states, local=True, deaths=(), failed_starts=(), leaves=NEVER):
+def engine(name, *states, local=True, deaths=(), failed_starts=(), stalled=(), leaves=NEVER):
     history, label = steps(*states, first="ready"), f'backend="{name}"'
 
     def while_listed(values):
@@ -39,6 +39,7 @@ def engine(name, *states, local=True, deaths=(), failed_starts=(), leaves=NEVER)
 
     return {
         ("lifeline_backend_local", label): while_listed(steps(first=int(local))),
+        ("lifeline_backend_stalled", label): while_listed(steps(*stalled)),
         ("lifeline_engine_deaths_total", label): counted(*deaths),
         ("lifeline_engine_failed_starts_total", label): counted(*failed_starts),
     } | {
@@ -162,6 +163,20 @@ CASES = {
         alone() + lifeline("other", engine("replica-0", *RESTART)),
         {21: [firing(NO_REPLICA, instance="other")], 26: []},
     ),
+    "the only engine is frozen": (
+        lifeline("host", engine("replica-0", (18, "suspect"), *RESTART, stalled=[(18, 1), (20, 0)])),
+        {
+            18: [],
+            19: [firing(NO_REPLICA, instance="host")],
+            21: [firing(NO_REPLICA, instance="host")],
+            26: [],
+        },
+    ),
+    "every sidecar's engine is frozen": (
+        sidecar("a", (20, "suspect"), stalled=[(20, 1)]) + sidecar("b", (30, "suspect"), stalled=[(30, 1)]),
+        {29: [], 31: [firing(NO_REPLICA)]},
+    ),
+    "a suspect that makes progress": (lifeline("host", engine("replica-0", (5, "suspect"))), {30: []}),
     "an engine asleep": (lifeline("host", engine("replica-0", (5, "sleeping"))), {30: []}),
     "a lost stream": (alone(cut=[20]), {19: [], 20: [CUT], 31: []}),
     "a lost request": (alone(failed=[20]), {19: [], 20: [FAILED], 31: []}),

@@ -125,7 +125,8 @@ function course(backend, incident) {
 
 function usersAnswer(incidents, failedLately) {
   const [saved, lost, refused] = ["saved", "lost", "refused"].map((key) => sum(incidents, key));
-  const { held } = store.status.requests;
+  const { condition, requests } = store.status;
+  const held = condition === "down" ? requests.in_flight : requests.held;
   const counts = [
     lost > 0 && `${count(lost, "request")} lost`,
     refused > 0 && `${count(refused, "request")} refused`,
