@@ -68,10 +68,7 @@ class Incident(msgspec.Struct, kw_only=True):
             del self.timeline[MAX_EVENTS // 2]  # How it began and how it ended matter most.
         self.timeline.append(event)
 
-    def count_request(self, request_id: str, key: str | None, *, saved: bool) -> None:
-        if saved:
-            self.requests.saved += 1
-            return
+    def count_loss(self, request_id: str, key: str | None) -> None:
         self.requests.lost += 1
         by_key = self.requests.lost_by_key
         if key is not None and (key in by_key or len(by_key) < MAX_LOST_IDS):

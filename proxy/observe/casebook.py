@@ -7,8 +7,9 @@ from time import monotonic
 
 from proxy.diagnose.incident import MAX_SUSPECTS, Event, Incident, Suspect, event_now
 from proxy.fleet.backend import Backend
+from proxy.fleet.evidence import NEVER
 from proxy.fleet.state import UP, State
-from proxy.gateway.call import Setback
+from proxy.observe.outcomes import Encounter, Fate, Result
 
 REMEMBERED = 16
 MAX_EARLY_REQUESTS = 10_000
@@ -21,7 +22,7 @@ class Case:
     incident: Incident
     number: int  # The backend's count of deaths by then.
     onset: float  # When the trouble began.
-    at: float
+    down_since: float
 
 
 class Casebook:
@@ -31,24 +32,25 @@ class Casebook:
         self.latest: Incident | None = None
         self._backend = backend
         self._save = save
+        self._recovered_at = NEVER
         # Apart, so that a run of failed starts cannot push out the death that began it.
         self._deaths: deque[Case] = deque(maxlen=REMEMBERED)
         self._failed_starts: deque[Case] = deque(maxlen=REMEMBERED)
-        self._early_requests: deque[tuple[float, str, str | None, bool]] = deque(maxlen=MAX_EARLY_REQUESTS)
+        self._early_requests: deque[tuple[float, Result]] = deque(maxlen=MAX_EARLY_REQUESTS)
         self._early_suspects: deque[tuple[float, Suspect]] = deque(maxlen=MAX_SUSPECTS)
         self._early_events: deque[tuple[float, Event]] = deque(maxlen=MAX_EARLY_EVENTS)
 
-    def open(self, incident: Incident, trouble_since: float) -> None:
-        case = Case(incident, self._backend.deaths, trouble_since - LEAD, monotonic())
+    def open(self, incident: Incident, trouble_since: float, down_since: float) -> None:
+        case = Case(incident, self._backend.deaths, min(trouble_since, down_since) - LEAD, down_since)
         self.latest = incident
         if incident.kind != "death":
             self._failed_starts.append(case)
             return
         self._deaths.append(case)
         incident.timeline += [event for at, event in self._early_events if at >= case.onset]
-        for at, request_id, key, saved in self._early_requests:
+        for at, result in self._early_requests:
             if at >= case.onset:
-                incident.count_request(request_id, key, saved=saved)
+                _count_once(incident, result)
         for at, suspect in self._early_suspects:
             if at >= case.onset:
                 incident.add_suspect(suspect)
@@ -65,21 +67,24 @@ class Casebook:
     def note_recovery(self, sentence: str) -> None:
         for case in (*self._deaths, *self._failed_starts):
             if case.incident.recovery_seconds is None:
-                case.incident.recovery_seconds = round(monotonic() - case.at, 3)
+                self._recovered_at = monotonic()
+                case.incident.recovery_seconds = round(self._recovered_at - case.down_since, 3)
                 case.incident.add_event(event_now(sentence))
                 self._save(case.incident)
 
-    def count_request(self, request_id: str, key: str | None, setback: Setback, *, saved: bool) -> None:
-        if setback.deaths_before == self._backend.deaths:
-            self._early_requests.append((setback.at, request_id, key, saved))
+    def count_request(self, result: Result, encounter: Encounter) -> None:
+        if encounter.deaths_before == self._backend.deaths:
+            self._early_requests.append((encounter.at, result))
         for case in self._deaths:
-            if case.number == setback.deaths_before + 1 and setback.at >= case.onset:
-                case.incident.count_request(request_id, key, saved=saved)
+            if case.number == encounter.deaths_before + 1 and encounter.at >= case.onset:
+                _count_once(case.incident, result)
                 self._save(case.incident)
 
-    def count_refusal(self) -> None:
-        if self.latest and self.latest.recovery_seconds is None:
-            self.latest.requests.refused += 1
+    def count_wait(self, result: Result, since: float) -> None:
+        if self._backend.state is State.SUSPECT:
+            self._early_requests.append((monotonic(), result))
+        elif self.latest and (self.latest.recovery_seconds is None or self._recovered_at > since):
+            _count_once(self.latest, result)
             self._save(self.latest)
 
     def revise_suspect(self, suspect: Suspect) -> bool:
@@ -97,3 +102,16 @@ class Casebook:
             self._save(self._deaths[-1].incident)
         elif state is State.SUSPECT or not is_listed:
             self._early_suspects.append((monotonic(), suspect))
+
+
+def _count_once(incident: Incident, result: Result) -> None:
+    """A request may be offered to several incidents. The first takes it."""
+    if result.is_in_an_incident:
+        return
+    result.is_in_an_incident = True
+    if result.fate is Fate.SAVED:
+        incident.requests.saved += 1
+    elif result.fate is Fate.REFUSED:
+        incident.requests.refused += 1
+    else:
+        incident.count_loss(result.request_id, result.key)

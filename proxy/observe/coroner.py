@@ -16,17 +16,13 @@ from proxy.fleet.backend import Backend, Change
 from proxy.fleet.fleet import Fleet, Notice
 from proxy.fleet.liaison import describe, diagnosis_in
 from proxy.fleet.state import UP
-from proxy.gateway.call import Call
 from proxy.observe.archive import Archive
 from proxy.observe.inquest import Inquest
 from proxy.observe.logs import Logs, describe_error
 from proxy.observe.metrics import Metrics
-from proxy.observe.outcomes import NO_DEATHS
+from proxy.observe.outcomes import Encounter, Result
 from proxy.observe.stacks import dump_stacks, find_py_spy
 from proxy.observe.webhook import Webhook
-from proxy.wire.errors import Code
-
-_REFUSALS = {code.label for code in (Code.ENGINE_RESTARTING, Code.ENGINE_FAILED, Code.NO_HEALTHY_BACKEND)}
 
 
 class Coroner:
@@ -102,20 +98,17 @@ class Coroner:
         for inquest in self._inquests.values():
             inquest.casebook.revise_suspect(suspect)
 
-    def count_request(self, call: Call) -> None:
-        """Credits a finished request, once, to each death that it met."""
-        if call.is_hop:
-            return  # Only its sender knows whether it was saved.
-        if not call.setbacks:
-            if call.outcome in _REFUSALS:
-                for inquest in self._inquests.values():
-                    inquest.casebook.count_refusal()
-        elif not call.outcome.startswith("client_"):
-            setbacks = (setback for setback in call.setbacks if setback.failure.kind not in NO_DEATHS)
-            for setback in {(each.backend, each.deaths_before): each for each in setbacks}.values():
-                if setback.backend in self._inquests:
-                    casebook = self._inquests[setback.backend].casebook
-                    casebook.count_request(call.id, call.key_name, setback, saved=call.outcome == "ok")
+    def count_request(self, result: Result, encounters: list[Encounter]) -> None:
+        """Credits a request to the last death that it met."""
+        for encounter in reversed(encounters):
+            if inquest := self._inquests.get(encounter.backend):
+                inquest.casebook.count_request(result, encounter)
+
+    def count_wait(self, result: Result, backends: list[Backend], since: float) -> None:
+        """Credits a request that found none of these backends ready to the latest of their incidents."""
+        casebooks = [self._inquests[each].casebook for each in backends if each in self._inquests]
+        for casebook in sorted(casebooks, key=lambda each: each.latest.id if each.latest else "")[::-1]:
+            casebook.count_wait(result, since)
 
     def _inquest(self, backend: Backend) -> Inquest:
         if backend not in self._inquests:

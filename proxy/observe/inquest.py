@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from time import monotonic
 
 from proxy.diagnose.catalogue import Catalogue
@@ -106,18 +106,19 @@ class Inquest:
             self.settle()
 
     def _open(self, change: Change) -> None:
-        backend, at = self._backend, datetime.now(UTC)
+        backend, at, now = self._backend, datetime.now(UTC), monotonic()
+        down_since = (change.is_death and backend.down_since) or now
         self._incident = Incident(
             id=new_id(at),
             backend=clip(backend.name, NAME_BYTES),
             kind="death" if change.is_death else "failed_start",
-            at=at,
+            at=at - timedelta(seconds=now - down_since),
             noticed=clip(self._redact(change.reason), LINE_BYTES),
             hung=change.hung,
         )
         backend.incident, self._was_expected = self._incident.id, change.is_expected
         was_suspect = change.old is State.SUSPECT
-        self.casebook.open(self._incident, self._evidence.suspected_at if was_suspect else monotonic())
+        self.casebook.open(self._incident, self._evidence.suspected_at if was_suspect else now, down_since)
         self._settling = asyncio.get_running_loop().call_later(SETTLE_AFTER, self._settle_if_examined)
         self._run.drop_outlived(self._evidence.progress_at)
         backend.diagnosis = None

@@ -2,7 +2,6 @@
 
 import logging
 from functools import cache
-from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
@@ -12,13 +11,17 @@ from proxy.fleet.backend import Backend
 from proxy.gateway.call import Call, Setback
 from proxy.gateway.poison.case import Case, Verdict
 from proxy.observe.coroner import Coroner
+from proxy.observe.hang_ups import SilentHangUps, encounters_on_leaving, left_an_outage
 from proxy.observe.logs import Logs, describe_error
 from proxy.observe.metrics import Metrics
-from proxy.observe.outcomes import LOST, NO_DEATHS, REFUSED
+from proxy.observe.outcomes import Encounter, Fate, Result, failures_of, fate_of
 from proxy.wire.errors import Code
 from proxy.wire.routes import MODELS
 
 _ROUTINE_OUTCOMES = ("ok", "client_error", "client_closed")
+_FOUND_NO_ENGINE = {
+    code.label for code in (Code.ENGINE_RESTARTING, Code.ENGINE_FAILED, Code.NO_HEALTHY_BACKEND)
+}
 
 
 class RequestRecorder:
@@ -28,6 +31,7 @@ class RequestRecorder:
         self._logs = logs
         self._log = logs.log
         self._series = cache(self._find_series)  # Finding one costs more than using it.
+        self._silent_hang_ups = SilentHangUps(self._count_giving_up)
 
     def finished(self, call: Call) -> None:
         route, outcome, seconds = call.route.label, call.outcome, monotonic() - call.started
@@ -49,7 +53,9 @@ class RequestRecorder:
         if call.first_output_at is not None and call.intent.stream and outcome != "client_error":
             self._metrics.first_token.labels(route, caller).observe(call.first_output_at - call.started)
             line["first_token_seconds"] = _rounded(call.first_output_at - call.started)
-        if call.setbacks or outcome != "ok":
+        if outcome == "client_closed":
+            self._count_hang_up(call)
+        elif call.setbacks or outcome != "ok":
             self._count_trouble(call)
         if call.is_hop and call.route is MODELS and outcome == "ok":  # Each gateway asks every few seconds.
             self._log.debug("request", **line)
@@ -107,27 +113,37 @@ class RequestRecorder:
         return metrics.requests.labels(route, outcome, caller), metrics.duration.labels(route, caller)
 
     def _count_trouble(self, call: Call) -> None:
-        if call.outcome == "ok":
+        if (fate := fate_of(call)) is None:
+            return
+        result = Result.of(call, fate)
+        if fate is Fate.SAVED:
             self._metrics.saved.inc()
-        elif phase := phase_of_loss(call):
-            self._metrics.lost.labels(phase).inc()
-        elif call.may_wait and call.outcome in REFUSED:
-            self._metrics.refused.labels(call.outcome).inc()
+        elif fate is Fate.LOST:
+            self._metrics.lost.labels(result.phase).inc()
         else:
-            return  # No incident may count what the totals do not.
-        self._coroner.count_request(call)
+            self._metrics.refused.labels(call.outcome).inc()
+        if call.is_hop:
+            return  # Only its sender knows whether it was saved.
+        self._coroner.count_request(result, failures_of(call))
+        if call.outcome in _FOUND_NO_ENGINE:
+            self._coroner.count_wait(result, call.pool.backends, call.started)
+
+    def _count_hang_up(self, call: Call) -> None:
+        if not call.may_wait:
+            return
+        if not left_an_outage(call):
+            self._silent_hang_ups.note(call)
+            return
+        result = Result.of(call, Fate.LOST)
+        self._count_giving_up(result, failures_of(call) + encounters_on_leaving(call))
+        if call.was_held or call.turned_away:
+            self._coroner.count_wait(result, call.pool.backends, call.started)
+
+    def _count_giving_up(self, result: Result, encounters: list[Encounter]) -> None:
+        self._metrics.lost.labels(result.phase).inc()
+        self._log.warning("client gave up", request_id=result.request_id, phase=result.phase)
+        self._coroner.count_request(result, encounters)
 
 
 def _rounded(seconds: float) -> float:
     return round(seconds * 1000) / 1000
-
-
-def phase_of_loss(call: Call) -> str | None:
-    """None unless a client's request was lost. Another Lifeline may yet save what this one could not."""
-    if call.outcome == "ok" or call.outcome.startswith("client_") or not call.may_wait:
-        return None
-    if call.first_output_at is not None or call.status == HTTPStatus.SWITCHING_PROTOCOLS:
-        return "mid_answer"
-    was_failed = any(setback.failure.kind not in NO_DEATHS for setback in call.setbacks)
-    was_dropped = call.outcome == Code.SHUTTING_DOWN.label and (call.attempts or call.was_held)
-    return "before_output" if was_failed or was_dropped or call.outcome in LOST else None

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span, se
 from proxy.fleet.backend import Backend
 from proxy.gateway.call import Call, Setback
 from proxy.gateway.upstream import Request
-from proxy.observe.request_recorder import phase_of_loss
+from proxy.observe.outcomes import Fate, fate_of
 from proxy.observe.trace_export import TraceExport
 from proxy.wire.errors import Code
 from proxy.wire.failures import Failure, FailureKind
@@ -110,7 +110,7 @@ class Traces:
             span.add_event("first output", timestamp=_wall_time(call.first_output_at))
         for setback in call.setbacks:
             span.add_event("attempt failed", _in_hindsight(setback), _wall_time(setback.at))
-        if call.outcome in _SERVER_ERRORS or phase_of_loss(call):
+        if call.outcome in _SERVER_ERRORS or fate_of(call) is Fate.LOST:
             span.set_attribute("error.type", call.outcome)
             span.set_status(StatusCode.ERROR)
         span.end()

@@ -38,5 +38,6 @@ async def test_a_request_that_kills_its_engines_is_lost_once(stage):
     for _ in range(2):
         assert (await post(stage, proxy, chat("Deadly")))[0] == 422
     await proxy.await_metric("lifeline_requests_total", 2)
-    totals = (await Operator(proxy).get("/status"))["requests"]
-    assert (totals["lost"], totals["refused"]) == (1, 0)
+    status = await Operator(proxy).get("/status")
+    assert (status["requests"]["lost"], status["requests"]["refused"]) == (1, 0)
+    assert sum(incident["lost"] for incident in status["incidents"]) == 1

@@ -4,13 +4,12 @@ import asyncio
 import json
 import sys
 from time import monotonic
-from types import SimpleNamespace
 
 import pytest
 
 from proxy.diagnose.incident import MAX_BYTES
-from proxy.gateway.call import Setback
-from proxy.wire.failures import Failure, FailureKind
+from proxy.fleet.state import State
+from proxy.observe.outcomes import Encounter, Fate, Result
 from tests.incidents.conftest import KEY
 
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
@@ -20,14 +19,15 @@ DEAD = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an iss
 RESTART = ("restarting", "starting", "ready")
 
 
-def setback(morgue, kind=FailureKind.CUT, ago=0):
-    return Setback(morgue.backend, Failure(kind, "a test"), morgue.backend.deaths, monotonic() - ago)
+def encounter(morgue, ago=0, backend=None):
+    backend = backend or morgue.backend
+    return Encounter(backend, backend.deaths, monotonic() - ago)
 
 
-def finish(morgue, name, outcome, *setbacks):
-    morgue.coroner.count_request(
-        SimpleNamespace(id=name, key_name="team", outcome=outcome, setbacks=setbacks, is_hop=False)
-    )
+def finish(morgue, name, fate, *encounters):
+    result = Result(fate, name, "team", "before_output")
+    morgue.coroner.count_request(result, list(encounters))
+    return result
 
 
 @pytest.mark.parametrize("exit_first", [True, False])
@@ -121,19 +121,18 @@ async def test_an_error_that_the_engine_long_outlived_is_not_the_cause(morgue):
 
 
 async def test_a_request_counts_once_for_the_death_that_it_met_whenever_it_ends(morgue):
-    long_ago = setback(morgue, ago=600)
-    finish(morgue, "unrelated", "engine_error", long_ago)
+    long_ago = encounter(morgue, ago=600)
+    finish(morgue, "unrelated", Fate.LOST, long_ago)
     morgue.move("suspect")
-    met, busy = setback(morgue), setback(morgue, FailureKind.BUSY)
-    finish(morgue, "early", "ok", met, met)
-    finish(morgue, "early-lost", "engine_dead", met)
+    met = encounter(morgue)
+    finish(morgue, "early", Fate.SAVED, met, met)
+    finish(morgue, "early-lost", Fate.LOST, met)
     morgue.move("dead")
-    finish(morgue, "left", "client_closed", met)
-    finish(morgue, "slow", "ok", long_ago)
-    finish(morgue, "busy", "ok", busy)
-    finish(morgue, "held", "engine_restarting")
+    finish(morgue, "slow", Fate.SAVED, long_ago)
+    morgue.coroner.count_wait(finish(morgue, "held", Fate.REFUSED), [morgue.backend], monotonic())
+    morgue.coroner.count_wait(finish(morgue, "of another model", Fate.REFUSED), [], monotonic())
     morgue.move(*RESTART, "dead", reason="again")
-    finish(morgue, "late", "ok", met)
+    finish(morgue, "late", Fate.SAVED, met)
 
     counts = {incident["noticed"]: incident["requests"] for incident in await morgue.saved()}
     assert counts["a test"] == {
@@ -144,6 +143,31 @@ async def test_a_request_counts_once_for_the_death_that_it_met_whenever_it_ends(
         "lost_by_key": {"team": 1},
     }
     assert counts["again"] == {"saved": 0, "lost": 0, "refused": 0, "lost_ids": [], "lost_by_key": {}}
+
+
+@pytest.mark.parametrize("ends_early", [False, True])
+async def test_a_request_that_meets_two_outages_is_in_one_incident(morgue, ends_early):
+    backends = [morgue.backend, morgue.fleet.add("gpu-1", "", supervised=True)]
+    backends[1].move(State.READY, "/health answers")
+    met = [encounter(morgue, backend=backend) for backend in backends]
+
+    def end_requests():
+        finish(morgue, "saved", Fate.SAVED, *met)
+        for result in finish(morgue, "lost", Fate.LOST, *met), finish(morgue, "refused", Fate.REFUSED):
+            morgue.coroner.count_wait(result, backends, monotonic())
+
+    for backend in backends:
+        backend.move(State.SUSPECT, "a test")
+    if ends_early:
+        end_requests()
+    for backend in backends:
+        backend.move(State.DEAD, "a test")
+    if not ends_early:
+        end_requests()
+
+    incidents = await morgue.saved()
+    for count in "saved", "lost", "refused":
+        assert sorted(incident["requests"][count] for incident in incidents) == [0, 1]
 
 
 async def test_a_suspect_may_come_early_and_its_verdict_late(morgue):
@@ -169,13 +193,13 @@ async def test_a_file_is_bounded_and_holds_no_prompt_key_or_control_character(mo
     token = "hf_" + "SECRET" * 6
     morgue.log("INFO 03-01 03:15:01 logger.py:36] Received request a: prompt: 'SECRET', params: x")
     morgue.crash(f"{ILLEGAL} {KEY} {token} Bearer SECRET-too api_key='SECRET' \x07 \udc80")
-    met = setback(morgue)
+    met = encounter(morgue)
     morgue.move("dead")
     for index in range(500):
         text = f"{index} {KEY}" + '"' * 2000
         morgue.coroner.note(morgue.backend, text)
         morgue.coroner.note_suspect(morgue.backend, str(index) + '"' * 2000, '"' * 2000, '"' * 2000)
-        finish(morgue, '"' * 2000, "engine_dead", met)
+        finish(morgue, '"' * 2000, Fate.LOST, met)
 
     [incident] = await morgue.saved()
     text = json.dumps(incident)
