@@ -39,7 +39,8 @@ async def health_generate(engine: Engine, request: web.Request) -> web.Response:
     if reason is None:
         try:
             timeout = msgspec.convert(request.query.get("timeout_s", 20), float, strict=False)
-            await asyncio.wait_for(engine.answers_between_steps.wait(), timeout)
+            async with asyncio.timeout(timeout):
+                await engine.answers_between_steps.wait()
         except msgspec.ValidationError as error:
             raise Refused(ErrorInfo(f"timeout_s: {error}")) from None
         except TimeoutError:
