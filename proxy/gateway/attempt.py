@@ -71,7 +71,7 @@ class Attempt:
         self._means = means
         self.leg = leg
         self._may_move = may_move
-        self._lease = Lease(backend, self, call.route.task)
+        self._lease = Lease(backend, self, call.route.task, call.authorization)
         self._connection: Connection | None = None
         self._loop = means.loop
         self._done: asyncio.Future[Outcome] = self._loop.create_future()
@@ -188,6 +188,7 @@ class Attempt:
         if not self._done.done():
             call.attempts += self.sent_at is None
             call.backend, self.sent_at = backend, monotonic()
+            call.awaits_engine &= call.intent.stream  # A stream waits until its output goes on.
             request = call.request_for(backend, self.leg.build_request())
             if self._means.tracer is not None:
                 request = self._means.tracer.begin_attempt(call, request, self.leg.method)

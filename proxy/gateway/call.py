@@ -105,6 +105,7 @@ class Call:
     waiting_since: float | None = None
     queued_since: float | None = None
     was_held: bool = False
+    awaits_engine: bool = False  # It was held or its engine failed it, and no engine has taken it up since.
     saw_recovery_at: float = NEVER  # When it last saw an engine on its way back.
     first_output_at: float | None = None  # Once set, the client has part of the answer.
     ended: bool = False  # The whole answer was handed to the client's connection.
@@ -155,6 +156,7 @@ class Call:
 
     def note_setback(self, setback: Setback) -> None:
         self.setbacks.append(setback)
+        self.awaits_engine |= setback.failure.kind is not FailureKind.BUSY
         self.free_attempts += setback.failure.kind in (FailureKind.BUSY, FailureKind.DRAINED)
         self.turned_away, self.waiting_since, self.queued_since = [], None, None
 
@@ -168,6 +170,7 @@ class Call:
         return is_same_trouble and asked_at is not None and monotonic() - asked_at > VERDICT_WAIT
 
     def turn_away(self, backend: Backend) -> None:
+        self.awaits_engine = True
         self.turned_away = [*(other for other in self.turned_away if other is not backend), backend]
 
     def attempts_so_far(self) -> list[dict[str, str]]:

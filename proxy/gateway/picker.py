@@ -85,6 +85,7 @@ class Picker:
             message = "No engine is ready, and too many requests wait for one (hold.max_requests)."
             raise ProxyError(Code.OVERLOADED, message, call.pool.expected_wait() or 1)
         was_recovering, call.was_held = call.pool.is_recovering(), True
+        call.awaits_engine = True
         self.held += 1
         began = monotonic()
         try:

@@ -116,4 +116,5 @@ class Relay:
 
     def _send(self, events: bytes) -> None:
         self._call.first_output_at = self._call.first_output_at or monotonic()
+        self._call.awaits_engine = False
         self._client.send_events(events)
