@@ -131,7 +131,7 @@ groups:
           severity: warning
         annotations:
           summary: A request kills engines.
-          description: '{{ or $labels.pod $labels.instance }} has quarantined a request after two engines died under it.'
+          description: '{{ or $labels.pod $labels.instance }} has quarantined a request after at least two engines died under it.'
           runbook: docs/runbook.md#lifelinerequestquarantined
 
       - alert: LifelineRetryBudgetSpent

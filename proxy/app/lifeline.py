@@ -26,6 +26,7 @@ from proxy.app.tracing import open_tracer
 from proxy.config import Live
 from proxy.fleet.engine_client import EngineClient
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.isolation import keep_running
 from proxy.gateway.front import Front
 from proxy.gateway.incoming import FromAiohttp
 from proxy.observe.coroner import Coroner
@@ -62,6 +63,7 @@ class Lifeline:
         for publisher in (path, coroner, reloader):
             publisher.publish(metrics)
         metrics.total("log_lines_dropped", "Log lines lost to a stalled reader.", lambda: logs.sink.dropped)
+        metrics.total("internal_errors", "Exceptions in Lifeline's own code.", lambda: logs.internal_errors)
         logger = logs.library_logger()
         front = Front(live, path.gateway.handle, PATHS)
         self.main = Listener(self._handle_main_port, logger, live, lambda: live.credentials.tls, front)
@@ -92,7 +94,7 @@ class Lifeline:
             await parts.roster.launch()
             on_listening(self)
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(job()) for job in parts.jobs]
+                tasks = [group.create_task(keep_running(job)) for job in parts.jobs]
                 await self._stop.wait()
                 await self._drain()
                 for task in tasks:

@@ -33,5 +33,6 @@ class Parts:
     endpoints: Endpoints
     reloader: Reloader
     # Each starts once the ports are open, and is cancelled once the last request has ended.
+    # After an exception it is called again.
     jobs: list[Job] = field(default_factory=list)
     admin_routes: Routes = field(default_factory=Routes)

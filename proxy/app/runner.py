@@ -16,7 +16,7 @@ from proxy.app.reloading import SettingsSource
 from proxy.config import Live, Settings
 from proxy.config.credentials import load_credentials
 from proxy.fleet.engine_client import open_session
-from proxy.observe.logs import Logs, describe_error
+from proxy.observe.logs import Logs
 from proxy.supervise.preflight import check_settings, is_backend_address
 
 
@@ -39,10 +39,7 @@ def serve(
         settings = settings.model_copy(update={"admin_port": 0})
 
     def report(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        error = context.get("exception")
-        logs.log.error(
-            "internal error", **(describe_error(error) if error else {"error": context["message"]})
-        )
+        logs.show_internal_error(context.get("exception") or context["message"])
 
     async def run() -> None:
         asyncio.get_running_loop().set_exception_handler(report)

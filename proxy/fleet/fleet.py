@@ -6,6 +6,7 @@ from enum import StrEnum
 from time import monotonic
 
 from proxy.fleet.backend import Backend, Change, Drain
+from proxy.fleet.isolation import notify
 from proxy.fleet.pool import Pool
 from proxy.fleet.pulse import Pulse
 
@@ -68,11 +69,9 @@ class Fleet(Pool):
         backend.kept.clear()  # The id of a stored response may point to it for much longer.
 
     def _announce(self, change: Change) -> None:
-        for listener in self._listeners:
-            listener(change)
+        notify(self._listeners, change)
         self.changed.fire()
 
     def _give_notice(self, backend: Backend, notice: Notice) -> None:
-        for listener in self._notice_listeners:
-            listener(backend, notice)
+        notify(self._notice_listeners, backend, notice)
         self.changed.fire()

@@ -12,6 +12,7 @@ from proxy.fleet.backend import Backend, Drain
 from proxy.fleet.engine_client import EngineClient
 from proxy.fleet.evidence import NEVER, Canary, Evidence, Health
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.isolation import contained
 from proxy.fleet.judge import (
     has_overslept,
     is_overdue,
@@ -136,7 +137,9 @@ class Monitor:
     async def _probe(self, probe: Probe, probes: Probes, evidence: Evidence) -> None:
         started = monotonic()
         if probe is Probe.HEALTH:
-            health, detail = await probes.health()
+            health, detail = Health.UNKNOWN, ""
+            with contained():
+                health, detail = await probes.health()
             # A deadline that passed while Lifeline was stopped is no fault of the engine's.
             self._read_clock(evidence)
             if health is not Health.SILENT or started >= self._resumed_at:
@@ -144,13 +147,19 @@ class Monitor:
             if health is Health.ODD or (health is not Health.OK and self._waits_for_a_stranger()):
                 self._warn_once(f"{detail}; waiting for the engine. Check its address if this lasts")
         elif probe is Probe.VITALS:
-            if vitals := await probes.vitals():
+            vitals = None
+            with contained():
+                vitals = await probes.vitals()
+            if vitals:
                 evidence.record_vitals(vitals, started)
             else:
                 evidence.record_no_vitals(started)
         else:
             evidence.record_canary_sent(started)
-            evidence.record_canary(await probes.canary(), started, monotonic())
+            canary = Canary.INCONCLUSIVE  # A bug here must not look like an engine that never answers.
+            with contained():
+                canary = await probes.canary()
+            evidence.record_canary(canary, started, monotonic())
             # A sidecar turns canaries away whenever its engine is in trouble, and has canaries of its own.
             if evidence.canary is Canary.INCONCLUSIVE and (probes.lacks_key or not self._backend.has_sidecar):
                 advice = ". Does it need health.api_key?" if probes.lacks_key else ""

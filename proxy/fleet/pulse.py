@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from proxy.fleet.isolation import notify
+
 
 class Pulse:
     def __init__(self) -> None:
@@ -15,8 +17,7 @@ class Pulse:
         self._watchers.append(watcher)
 
     def fire(self) -> None:
-        for watcher in self._watchers:
-            watcher()
+        notify(self._watchers)
         self._event.set()
         self._event.clear()
 

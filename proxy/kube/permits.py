@@ -12,6 +12,7 @@ from structlog.typing import FilteringBoundLogger
 from proxy.config import Settings
 from proxy.fleet.backend import Backend, Change
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.isolation import contained
 from proxy.fleet.pulse import Pulse
 from proxy.fleet.state import State
 from proxy.kube.api import ApiError
@@ -92,6 +93,11 @@ class ClusterPermits(KillPermits):
                         await self._leases.release(claim.engine)
 
     async def _keep(self, claim: _Claim) -> None:
+        with contained():
+            await self._hold(claim)
+        self._end(claim)  # After a bug, the supervisor claims again.
+
+    async def _hold(self, claim: _Claim) -> None:
         if self._leases:
             await self._acquire(claim, self._leases)
         deadline = monotonic() + self._settings.lease_duration

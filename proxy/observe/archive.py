@@ -7,6 +7,7 @@ from structlog.typing import FilteringBoundLogger
 
 from proxy.diagnose.incident import Incident
 from proxy.diagnose.store import IncidentStore
+from proxy.fleet.isolation import notify
 from proxy.fleet.pulse import Pulse
 from proxy.observe.threads import in_thread
 
@@ -37,8 +38,7 @@ class Archive:
             self._unsaved.discard(self._incidents.pop(min(self._incidents)).id)
         self._changes += 1
         self._news.fire()
-        for listener in self.listeners:
-            listener(incident)
+        notify(self.listeners, incident)
 
     def of_this_run(self) -> list[Incident]:
         """Newest first."""

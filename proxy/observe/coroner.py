@@ -14,11 +14,12 @@ from proxy.diagnose.incident import NAME_BYTES, STACK_BYTES, Incident, Stack, Su
 from proxy.diagnose.store import IncidentStore, default_state_dir
 from proxy.fleet.backend import Backend, Change
 from proxy.fleet.fleet import Fleet, Notice
+from proxy.fleet.isolation import contained, keep_running, notify
 from proxy.fleet.liaison import describe, diagnosis_in
 from proxy.fleet.state import UP
 from proxy.observe.archive import Archive
 from proxy.observe.inquest import Inquest
-from proxy.observe.logs import Logs, describe_error
+from proxy.observe.logs import Logs
 from proxy.observe.metrics import Metrics
 from proxy.observe.outcomes import Encounter, Result
 from proxy.observe.stacks import dump_stacks, find_py_spy
@@ -55,9 +56,7 @@ class Coroner:
 
     @asynccontextmanager
     async def at_work(self) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(job) for job in (self.archive.run(), self.webhook.run())]
-        for task in tasks:
-            task.add_done_callback(self._report_crash)
+        tasks = [asyncio.create_task(keep_running(job)) for job in (self.archive.run, self.webhook.run)]
         try:
             yield
         finally:
@@ -68,25 +67,30 @@ class Coroner:
                 task.cancel()
             await asyncio.wait(tasks)
 
+    # The supervisor calls these four. A bug in the records must not keep an engine from its restart.
+
     def saw_line(self, backend: Backend, line: str) -> None:
-        self._inquest(backend).saw_line(line)
-        for listener in self.line_listeners:
-            listener(backend, line)
+        with contained():
+            self._inquest(backend).saw_line(line)
+        notify(self.line_listeners, backend, line)
 
     def saw_exit(self, backend: Backend, code: int) -> None:
-        self._inquest(backend).saw_exit(code)
+        with contained():
+            self._inquest(backend).saw_exit(code)
 
     def note(self, backend: Backend, event: str) -> None:
-        self._inquest(backend).note(event)
+        with contained():
+            self._inquest(backend).note(event)
 
     async def before_kill(self, backend: Backend, pid: int | None) -> None:
-        inquest = self._inquest(backend)
-        incident = inquest.casebook.latest
-        await inquest.await_last_words(is_child=pid is not None)
-        if incident and incident.hung and pid is not None and not incident.stacks:
-            await self._add_stacks(inquest, incident, pid)
-        inquest.settle()
-        await self.archive.flush()
+        with contained():
+            inquest = self._inquest(backend)
+            incident = inquest.casebook.latest
+            await inquest.await_last_words(is_child=pid is not None)
+            if incident and incident.hung and pid is not None and not incident.stacks:
+                await self._add_stacks(inquest, incident, pid)
+            inquest.settle()
+            await self.archive.flush()
 
     def note_suspect(
         self, backend: Backend, request_id: str, fingerprint: str, verdict: str, key: str | None = None
@@ -154,10 +158,4 @@ class Coroner:
         self.counts[incident.cause] = self.counts.get(incident.cause, 0) + 1
         self._logs.show_incident(incident)
         self.webhook.send(incident)
-        for listener in self.incident_listeners:
-            listener(backend, incident)
-
-    def _report_crash(self, task: asyncio.Task[None]) -> None:
-        """Serving matters more than its records, so a bug here does not stop Lifeline."""
-        if not task.cancelled() and (error := task.exception()):
-            self._logs.log.error("internal error", **describe_error(error))
+        notify(self.incident_listeners, backend, incident)

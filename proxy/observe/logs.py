@@ -41,6 +41,7 @@ _LEVEL_OF_STATE = {
 class Logs:
     def __init__(self, settings: LogSettings, secrets: Iterable[str]) -> None:
         self.sink = LogSink(sys.stderr.fileno())
+        self.internal_errors = 0
         terminal = sys.stderr.isatty()
         self._console = settings.format == "console" or (settings.format == "auto" and terminal)
         self._secrets = dict.fromkeys(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
@@ -73,6 +74,11 @@ class Logs:
             self.sink.write(msgspec.json.encode(fields) + b"\n")
         else:
             self.log.info("request", **fields)
+
+    def show_internal_error(self, error: BaseException | str, **fields: str) -> None:
+        self.internal_errors += 1
+        described = {"error": error} if isinstance(error, str) else describe_error(error)
+        self.log.error("internal error", **fields, **described)
 
     def show_engine_output(self, backend: str, line: str) -> None:
         line = self.redact(line)
@@ -140,6 +146,8 @@ def redact(line: str, secrets: Iterable[str]) -> str:
 
 def describe_error(error: BaseException) -> dict[str, Any]:
     """An exception's type and place. Its message may quote a request."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
     frames = traceback.extract_tb(error.__traceback__)
     return {
         "error": type(error).__name__,

@@ -12,7 +12,7 @@ from proxy.gateway.call import Call, Setback
 from proxy.gateway.poison.strikes import Suspect, Verdict
 from proxy.observe.coroner import Coroner
 from proxy.observe.hang_ups import SilentHangUps, encounters_on_leaving, left_an_outage
-from proxy.observe.logs import Logs, describe_error
+from proxy.observe.logs import Logs
 from proxy.observe.metrics import Metrics
 from proxy.observe.outcomes import Encounter, Fate, Result, failures_of, fate_of
 from proxy.wire.errors import Code
@@ -109,7 +109,7 @@ class RequestRecorder:
         self._metrics.budget_spent.inc()
 
     def crashed(self, call: Call, error: Exception) -> None:
-        self._log.error("internal error", request_id=call.id, **describe_error(error))
+        self._logs.show_internal_error(error, request_id=call.id)
 
     def _find_series(self, route: str, outcome: str, caller: str) -> tuple[Counter, Histogram]:
         metrics = self._metrics

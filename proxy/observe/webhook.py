@@ -9,6 +9,7 @@ import msgspec
 from structlog.typing import FilteringBoundLogger
 
 from proxy.diagnose.incident import Incident
+from proxy.fleet.isolation import contained
 from proxy.fleet.pulse import Pulse
 
 TIMEOUT = 10.0
@@ -44,7 +45,8 @@ class Webhook:
         """Runs until it is cancelled."""
         while self._url is not None:
             await self._news.until(lambda: self._waiting, None)
-            await self._deliver(self._url, self._waiting[0])
+            with contained():
+                await self._deliver(self._url, self._waiting[0])
             self._waiting.popleft()
             self._news.fire()
 
