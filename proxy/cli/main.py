@@ -93,11 +93,11 @@ def run(
     lifeline run --replicas 2 -- ./start-engine.sh {port} {replica}
     """
     from proxy.app import runner
-    from proxy.app.wrapping import settings_for_command
+    from proxy.app.wrapping import wrap_command
 
     with _start_errors_as_messages():
         flags = {"host": host, "port": port, "admin_port": admin_port}
-        runner.serve(partial(settings_for_command, command, replicas, config, flags), config)
+        runner.serve(wrap_command(command, replicas, config, flags), config)
 
 
 @app.command()

@@ -1,6 +1,8 @@
 """Reads a YAML file as text values, and remembers the line of each key."""
 
 import codecs
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,7 +79,9 @@ def read_yaml(path: Path, *, is_own: bool = False) -> YamlFile:
     """libyaml is ten times as fast, but its errors say less, so it reads only Lifeline's own files."""
     loader = yaml.CSafeLoader if is_own and yaml.__with_libyaml__ else yaml.SafeLoader
     file = YamlFile(path)
-    documents = [node for node in _compose(path, _read_text(path), loader) if node.tag != _NULL]
+    text = _read_text(path)
+    with yaml_errors(path):
+        documents = [node for node in yaml.compose_all(text, Loader=loader) if node.tag != _NULL]
     if len(documents) > 1:
         raise file._error(documents[1], "a second YAML document starts here; keep one")
     if documents:
@@ -105,9 +109,11 @@ def _read_text(path: Path) -> str:
     return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
-def _compose(path: Path, text: str, loader: Any) -> list[yaml.Node]:
+@contextmanager
+def yaml_errors(path: Path) -> Iterator[None]:
+    """Turns the parser's errors into ConfigError."""
     try:
-        return list(yaml.compose_all(text, Loader=loader))
+        yield
     except yaml.MarkedYAMLError as error:
         # The parser's own message quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1

@@ -2,16 +2,18 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Any
 
 from proxy.config import ConfigError
 from proxy.config.values import ASSIGNMENT, SHELL_STRING_FLAG, parse_command
-from proxy.config.yaml_file import read_yaml
 from proxy.supervise.ports import LOOPBACK
+from proxy.supervise.vllm_file import VllmFile, read_vllm_file
 
 VLLM_HOST, VLLM_PORT = "0.0.0.0", 8000
 
@@ -24,6 +26,14 @@ _UNSUPPORTED = {
 }
 _TLS_OPTIONS = ("--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs", "--ssl-cert-reqs")
 _CERTIFICATE_REQUIRED = "2"
+_UNSET = ("", "None")  # The second is also what an empty value in vLLM's file becomes.
+_FLAG = re.compile(r"-(?!\d+$)[^ =]+(=.*)?", re.DOTALL)
+# An option of its own, although it is also the start of another's name.
+_NO_ABBREVIATION = "--data-parallel-size"
+_NO_HTTP = (
+    "opens no HTTP port, so Lifeline could neither probe the engine nor send it requests. "
+    "Wrap only a command that serves HTTP. For an engine on several nodes, see docs/supervision.md."
+)
 
 
 def read_command(words: list[str]) -> list[str]:
@@ -45,17 +55,27 @@ class CommandLine:
 
     @property
     def is_vllm(self) -> bool:
-        names = [Path(word).name for word in self.argv]
-        served = ("vllm", "serve") in pairwise(names)
-        return served or any(word.startswith("vllm.entrypoints.") for word in self.argv)
+        return self._first_argument > 0
+
+    @property
+    def config_path(self) -> Path | None:
+        """vLLM reads a file only for `--config FILE`, spelt in just that way."""
+        pairs = pairwise(self.argv[self._first_argument :] if self.is_vllm else ())
+        return next((self._cwd / value for flag, value in pairs if flag == "--config"), None)
 
     @property
     def places_own_port(self) -> bool:
         return any("{port}" in text for text in (*self.argv, *self.env.values()))
 
     def option(self, *names: str) -> str | None:
-        """The last value given for an option, or else the one in vLLM's `--config` file."""
-        return self._given(names) or self._configured(names[0])
+        """The value that the engine will take for an option with these names. Never raises."""
+        value = next(iter(self.values(*names) or ()), "")
+        return None if value in _UNSET else value
+
+    def values(self, *names: str) -> list[str] | None:
+        """Those of its last mention: on the line, or else in vLLM's file. None if there is no mention."""
+        found = self._find(names) or _find(self._file.words, names, abbreviated=True)
+        return found[-1][1] if found else None
 
     def variable(self, name: str, inherited: Mapping[str, str]) -> str | None:
         """The value that the engine will see, `env NAME=value COMMAND` included."""
@@ -63,17 +83,41 @@ class CommandLine:
         return assigned[-1] if assigned else self.env.get(name, inherited.get(name))
 
     def api_key(self, inherited: Mapping[str, str]) -> str | None:
-        return self.option("--api-key") or self.variable("VLLM_API_KEY", inherited) or None
+        return next(iter(self.api_keys(inherited)), None)
+
+    def api_keys(self, inherited: Mapping[str, str]) -> list[str]:
+        """All that an engine started now would accept."""
+        keys = self.values("--api-key") or [self.variable("VLLM_API_KEY", inherited) or ""]
+        return [key for key in keys if key not in _UNSET]
+
+    def warnings(self) -> list[str]:
+        """What vLLM accepts, but was hardly meant."""
+        if self.is_vllm and any(word.startswith("--config=") for word in self.argv[self._first_argument :]):
+            return ["vLLM ignores --config=FILE. Write --config FILE"]
+        return [*self._file.warnings, *filter(None, [self._missing_file()])]
 
     def give_up_tls(self) -> dict[str, str | None]:
         """Drops its TLS flags, and returns them as settings. Those in a `--config` file cannot be dropped."""
-        if self._given(["--ssl-certfile"]) is None:
+        if not self._find(["--ssl-certfile"]):
             return {}
         cert, key, ca, demand = map(self.option, _TLS_OPTIONS)
         if demand == _CERTIFICATE_REQUIRED and ca is None:
             raise ConfigError("--ssl-cert-reqs 2 needs --ssl-ca-certs.")
         self.argv = self._without(*_TLS_OPTIONS)
         return {"cert": cert, "key": key, "ca": ca if demand == _CERTIFICATE_REQUIRED else None}
+
+    def check_serves_http(self) -> None:
+        if self._file.error:
+            raise ConfigError(self._file.error)
+        for flag in ("--headless", "--grpc"):
+            if self.values(flag) is not None:
+                raise ConfigError(f"With {flag}, vLLM {_NO_HTTP}")
+        with suppress(ValueError):
+            if (count := int(self.option("--api-server-count", "-asc") or 1)) < 1:
+                raise ConfigError(f"With --api-server-count {count}, vLLM {_NO_HTTP}")
+        for words in self._commands_in_shell_string():
+            if (inner := CommandLine(words, {}, self._cwd)).is_vllm:
+                inner.check_serves_http()
 
     def check_movable(self) -> None:
         """Refuses a command that would not end up on the port that Lifeline gives it."""
@@ -95,6 +139,8 @@ class CommandLine:
         if not any("{replica}" in place or "{port}" in place or shutil.which(place) for place in places):
             problem = "is not an executable file" if "/" in program else "is not a program on the PATH"
             raise ConfigError(f"command: {program} {problem}.")
+        if mistake := self._file.error or self._missing_file():
+            raise ConfigError(f"{mistake}.")
 
     def check_takes_flags(self) -> None:
         if self._has_shell_string():
@@ -103,7 +149,7 @@ class CommandLine:
     def check_listens_on(self, port: int) -> None:
         """Only for vLLM itself: a wrapper may map one port to another."""
         own = self.option("--port") or str(VLLM_PORT)
-        if Path(self.argv[0]).name == "vllm" and not self.places_own_port and own != str(port):
+        if self._is_vllm_itself and not self.places_own_port and own != str(port):
             raise ConfigError(f"The url names port {port}, but the command listens on {own}. Drop the url.")
 
     def render(self, port: int, replica: int, *, move: bool) -> tuple[list[str], dict[str, str]]:
@@ -118,6 +164,35 @@ class CommandLine:
             argv = [*self._without("--host", "--port"), "--host", LOOPBACK, "--port", str(port)]
         return [fill(word) for word in argv], {name: fill(value) for name, value in self.env.items()}
 
+    @property
+    def _first_argument(self) -> int:
+        """Where vLLM's own arguments begin, after those of `uv run`, `srun` and the like. 0 if unknown."""
+        for index, (before, word) in enumerate(pairwise(["", *self.argv])):
+            if (Path(before).name, word) == ("vllm", "serve") or word.startswith("vllm.entrypoints."):
+                return index + 1
+        return 0
+
+    @property
+    def _is_vllm_itself(self) -> bool:
+        return Path(self.argv[0]).name == "vllm"
+
+    @cached_property
+    def _file(self) -> VllmFile:
+        return read_vllm_file(path) if (path := self.config_path) else VllmFile()
+
+    def _missing_file(self) -> str | None:
+        path = str(self.config_path or "")
+        is_known = path and self._is_vllm_itself and "{replica}" not in path
+        return f"--config: {path} is missing" if is_known and not os.access(path, os.F_OK) else None
+
+    def _commands_in_shell_string(self) -> list[list[str]]:
+        commands = []
+        for word in self.argv if self._has_shell_string() else ():
+            for part in re.split(r"[;&|\n]", word.replace("\\\n", "")):
+                with suppress(ValueError):
+                    commands.append(shlex.split(part, comments=True))
+        return commands
+
     def _has_shell_string(self) -> bool:
         return any(
             SHELL_STRING_FLAG.fullmatch(option)
@@ -126,31 +201,26 @@ class CommandLine:
             for option in takewhile(_SHELL_OPTION.fullmatch, self.argv[index + 1 :])
         )
 
-    def _find(self, names: Sequence[str]) -> list[tuple[range, str]]:
-        found = []
-        for index, word in enumerate(self.argv):
-            flag, equals, value = word.partition("=")
-            if flag.replace("_", "-") not in names:
-                continue
-            if equals:
-                found.append((range(index, index + 1), value))
-            elif index + 1 < len(self.argv):
-                found.append((range(index, index + 2), self.argv[index + 1]))
-        return found
-
-    def _given(self, names: Sequence[str]) -> str | None:
-        found = self._find(names)
-        return found[-1][1] if found else None
+    def _find(self, names: Sequence[str]) -> list[tuple[int, list[str]]]:
+        found = _find(self.argv, names, abbreviated=self.is_vllm)
+        return [(index, values) for index, values in found if index >= self._first_argument]
 
     def _without(self, *names: str) -> list[str]:
-        dropped = {index for span, _ in self._find(names) for index in span}
+        """For options that take one value."""
+        dropped = set()
+        for index, values in self._find(names):
+            dropped |= {index, index + 1} if values and "=" not in self.argv[index] else {index}
         return [word for index, word in enumerate(self.argv) if index not in dropped]
 
-    def _configured(self, name: str) -> str | None:
-        path = self._given(["--config"]) if self.is_vllm else None
-        if path is None or not (self._cwd / path).is_file():
-            return None
-        values: dict[str, Any] = read_yaml(self._cwd / path).values
-        value = {f"--{key.replace('_', '-')}": value for key, value in values.items()}.get(name)
-        value = value[0] if isinstance(value, list) and value else value
-        return value if isinstance(value, str) else None
+
+def _find(words: list[str], names: Sequence[str], *, abbreviated: bool) -> list[tuple[int, list[str]]]:
+    """The place and the values of each mention. vLLM takes `_` for `-`, and the start of a long name."""
+    found = []
+    for index, word in enumerate(words):
+        flag, equals, value = word.partition("=")
+        flag = flag.replace("_", "-")
+        may_be_short = abbreviated and flag.startswith("--") and flag not in ("--", _NO_ABBREVIATION)
+        if flag in names or (may_be_short and any(name.startswith(flag) for name in names)):
+            following = takewhile(lambda word: not _FLAG.fullmatch(word), words[index + 1 :])
+            found.append((index, [value] if equals else list(following)))
+    return found

@@ -9,10 +9,9 @@ from proxy.config import ConfigError
 from proxy.supervise.command_line import CommandLine
 
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-# vLLM's parser also takes the start of a flag's name.
-_PARALLEL_SIZES = (
-    ("--tensor-parallel-size", "--tensor-parallel", "-tp"),
-    ("--pipeline-parallel-size", "--pipeline-parallel", "-pp"),
+_MODEL_PARALLEL_SIZES = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
     ("--prefill-context-parallel-size", "-pcp"),
 )
 _LISTING_TIMEOUT = 30
@@ -31,9 +30,8 @@ def divide_gpus(command: CommandLine, replicas: int, environ: Mapping[str, str])
                 f"The command gives every replica the same {name}. Set it before `lifeline run`."
             )
     variable, devices = _visible_gpus(environ)
-    if not devices:
+    if not devices or not (each := _gpus_needed(command)):
         return undivided
-    each = _gpus_needed(command)
     if each * replicas > len(devices):
         raise ConfigError(
             f"{replicas} replicas of {each} GPU(s) need {each * replicas} GPUs; visible: {len(devices)}. "
@@ -46,15 +44,24 @@ def divide_gpus(command: CommandLine, replicas: int, environ: Mapping[str, str])
 
 
 def _gpus_needed(command: CommandLine) -> int:
-    data_parallel = command.option("--data-parallel-size-local", "-dpl") or command.option(
-        "--data-parallel-size", "-dp"
-    )
-    sizes = [size or "1" for size in (*(command.option(*names) for names in _PARALLEL_SIZES), data_parallel)]
-    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+    """On this node."""
+    each_rank = math.prod(_size(command, *names) for names in _MODEL_PARALLEL_SIZES)
+    ranks = _size(command, "--data-parallel-size", "-dp")
+    if (nodes := _size(command, "--nnodes", "-n")) > 1:
+        return math.ceil(each_rank * ranks / nodes)
+    if command.option("--data-parallel-rank", "-dpn") is not None:
+        return each_rank
+    local = "--data-parallel-size-local", "-dpl"
+    return 0 if command.option(*local) == "0" else each_rank * _size(command, *local, default=ranks)
+
+
+def _size(command: CommandLine, *names: str, default: int = 1) -> int:
+    size = command.option(*names) or str(default)
+    if not (size.isdecimal() and int(size) > 0):
         raise ConfigError(
             "Cannot divide the GPUs: the command's parallel sizes must be positive whole numbers."
         )
-    return math.prod(map(int, sizes))
+    return int(size)
 
 
 def _visible_gpus(environ: Mapping[str, str]) -> tuple[str, list[str]]:

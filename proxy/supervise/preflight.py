@@ -2,6 +2,7 @@
 
 import os
 from difflib import get_close_matches
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from proxy.config import BackendSettings, ConfigError, Settings
@@ -54,9 +55,21 @@ def check_runnable(name: str, backend: BackendSettings) -> None:
         raise ConfigError(f"{name}: {error}") from None
 
 
+def vllm_files(settings: Settings) -> list[Path]:
+    return [path for command in _commands(settings) if (path := command.config_path)]
+
+
+def command_warnings(settings: Settings) -> list[str]:
+    return list(dict.fromkeys(warning for command in _commands(settings) for warning in command.warnings()))
+
+
 def is_backend_address(settings: Settings, host: str, port: int) -> bool:
     beside = [BackendSettings(url=settings.sidecar.engine)] if settings.sidecar.dir else []
     return any(_is_at(backend, host, port) for backend in (*settings.backends, *beside))
+
+
+def _commands(settings: Settings) -> list[CommandLine]:
+    return [CommandLine(each.command, each.env, each.cwd) for each in settings.backends if each.command]
 
 
 def _check_not_lifeline(backend: BackendSettings, settings: Settings) -> None:
@@ -73,6 +86,7 @@ def _check_command(backend: BackendSettings, settings: Settings) -> None:
     if backend.command is None:
         return
     command = CommandLine(backend.command, backend.env, backend.cwd)
+    command.check_serves_http()
     if any(fallback.args or fallback.remove_args for fallback in settings.restart.fallbacks.values()):
         command.check_takes_flags()
     if backend.url is None:

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from proxy.app.wrapping import settings_for_command
+from proxy.app.wrapping import wrap_command
 from proxy.config import ConfigError
 from proxy.supervise.command_line import CommandLine
 from proxy.supervise.gpus import divide_gpus
@@ -21,7 +21,7 @@ def command(text):
 def wrap(monkeypatch):
     for name in [name for name in os.environ if name.startswith("LIFELINE_")]:
         monkeypatch.delenv(name)
-    return lambda text, **flags: settings_for_command(shlex.split(text), 1, None, flags)
+    return lambda text, **flags: wrap_command(shlex.split(text), 1, None, flags)()
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,8 @@ def wrap(monkeypatch):
         ("python -m vllm.entrypoints.openai.api_server --port 1 --port 2", ("0.0.0.0", 2)),
         ("vllm serve m --host ::1", ("::1", 8000)),
         ("'vllm serve m --port 9000'", ("0.0.0.0", 9000)),
+        ("vllm serve m --por 9000 --ho=::1", ("::1", 9000)),
+        ("tunnel --port 22 vllm serve m", ("0.0.0.0", 8000)),
         ("./start.sh", ("127.0.0.1", 8000)),
         ("vllm serve m --host 0.0.0.0 --port {port}", ("127.0.0.1", 8000)),
     ],
@@ -58,6 +60,42 @@ def test_vllms_own_config_file_is_read(wrap, tmp_path):
     assert divide_gpus(command(text), 2, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"})[1] == {
         "CUDA_VISIBLE_DEVICES": "2,3"
     }
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "keys"),
+    [
+        ("api-key: a\napi-key: b", "--config {}", ["b"]),
+        ("api_key: a\napi-key: [b, c]", "--config {}", ["b", "c"]),
+        ("api-key: 010", "--config {}", ["8"]),
+        ("api-key:", "--config {}", []),
+        ("api-key: []", "--config {}", ["inherited"]),
+        ("api-key: a", "--config={}", ["inherited"]),
+        ("api-key: a", "--api-key x --api-key y z --config {}", ["y", "z"]),
+        ("api-key: a", "--config {} --api-key ''", []),
+        ("api-key: [", "--config {}", ["inherited"]),
+    ],
+)
+def test_vllms_file_is_read_by_vllms_rules(tmp_path, content, flags, keys):
+    (path := tmp_path / "vllm.yaml").write_text(content)
+    assert command(f"vllm serve m {flags.format(path)}").api_keys({"VLLM_API_KEY": "inherited"}) == keys
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b'api-key: "SECRET', "vllm.yaml:1: not valid YAML"),
+        (b"", "expected lines of"),
+        (b"api-key: !!bool SECRET", "not the date or number"),
+        ("api-key: SECRET".encode("utf-16"), "not UTF-8"),
+        (b"headless: true", "With --headless"),
+    ],
+)
+def test_a_file_that_vllm_would_not_serve_with_is_refused(wrap, tmp_path, content, problem):
+    (path := tmp_path / "vllm.yaml").write_bytes(content)
+    with pytest.raises(ConfigError, match=problem) as caught:
+        wrap(f"vllm serve m --config {path}")
+    assert "SECRET" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +129,10 @@ def test_the_engine_is_moved_or_its_placeholders_are_filled(text, argv, env):
     ("text", "advice"),
     [
         ("bash -euo pipefail -c 'vllm serve m'", "Put --port {port} in it"),
+        ("vllm serve m --headless", "With --headless, vLLM opens no HTTP port"),
+        ("./start.sh --grpc --port {port}", "With --grpc"),
+        ("vllm serve m --api_server_count=0", "With --api-server-count 0"),
+        ("sh -c '. env && vllm serve m -asc 0 --port {port}'", "With --api-server-count 0"),
         ("vllm serve m --uds /run/vllm", "Remove --uds"),
         ("vllm serve m --ssl-certfile c.pem --ssl-ciphers RSA", "Remove --ssl-ciphers"),
         ("vllm serve m --ssl-certfile c.pem --ssl-cert-reqs 2", "needs --ssl-ca-certs"),
@@ -112,6 +154,9 @@ def test_a_command_that_cannot_be_taken_over_is_refused(wrap, text, advice):
         ("--tensor_parallel_size=2 -pp 2", "0,1,2,3,4,5,6,7", ["0,1,2,3", "4,5,6,7"]),
         ("--data-parallel-size 2", "0,1,2,3", ["0,1", "2,3"]),
         ("-dp 8 -dpl 1", "0,1", ["0", "1"]),
+        ("-dp 4 --data-parallel-rank {replica}", "0,1", ["0", "1"]),
+        ("-dp 4 -dpn {replica} --tensor-par 2", "0,1,2,3", ["0,1", "2,3"]),
+        ("-tp 4 --nnodes 2", "0,1,2,3", ["0,1", "2,3"]),
     ],
 )
 def test_gpus_are_divided_by_parallel_size(flags, visible, shares):
