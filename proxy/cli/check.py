@@ -6,14 +6,14 @@ from pathlib import Path
 from proxy.config import BackendSettings, load_settings
 from proxy.config.credentials import load_credentials
 from proxy.supervise.command_line import CommandLine
-from proxy.supervise.preflight import check_backends, check_causes
+from proxy.supervise.preflight import check_backends, check_causes, command_warnings
 
 
 def describe_file(path: Path, *, show: bool) -> str:
     settings = load_settings(path)
     check_backends(settings)
     check_causes(settings)
-    load_credentials(settings)
+    credentials = load_credentials(settings)
     if show:
         values = settings.model_dump(mode="json")
         # Arguments and variables may hold keys.
@@ -35,6 +35,7 @@ def describe_file(path: Path, *, show: bool) -> str:
         lines.append(f"  {settings.sidecar.name}: {settings.sidecar.engine}, restarted by the kubelet")
     elif not settings.backends:
         lines.append("  It lists no backend, so use it with `lifeline run` or --backend.")
+    lines += [f"Warning: {warning}." for warning in (*credentials.warnings, *command_warnings(settings))]
     return "\n".join(lines)
 
 

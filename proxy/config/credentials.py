@@ -4,8 +4,9 @@ import codecs
 import hashlib
 import os
 import ssl
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import SecretStr
@@ -18,12 +19,20 @@ from proxy.config.settings import Settings
 MAX_KEY_FILE = 1024 * 1024
 
 
+class _NoKeyError(ConfigError):
+    """A file is missing or empty. For a client's file, that is how its keys are revoked."""
+
+
 @dataclass(frozen=True, slots=True)
 class Client:
     """Whoever holds one entry of `access.keys`."""
 
     name: str
     max_concurrent: int | None
+
+
+# No key has this digest. It stands in once every key is revoked, since an empty table opens the API.
+_NOBODY = {b"": Client("nobody", None)}
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -35,6 +44,7 @@ class Credentials:
     admin_tls: ssl.SSLContext | None = None
     backend_tls: ssl.SSLContext | None = None  # None for the system's authorities, and no certificate.
     secrets: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def key_of(self, backend: BackendSettings) -> str | None:
         if backend.api_key_file:
@@ -59,9 +69,11 @@ def files_behind(settings: Settings) -> list[Path]:
     return [path for path in paths if path is not None]
 
 
-def load_credentials(settings: Settings) -> Credentials:
-    """Raises ConfigError."""
-    clients = dict(_client_keys(settings))
+def load_credentials(settings: Settings, *, is_reload: bool = False) -> Credentials:
+    """Raises ConfigError. Lifeline goes on serving once the last key is revoked, but does not begin to."""
+    clients, keyless = _client_keys(settings)
+    if keyless and not (clients or is_reload):
+        raise ConfigError(keyless[0])
     key_files = {
         path: _only_key(path, f"backends[{index}].api_key_file")
         for index, backend in enumerate(settings.backends)
@@ -75,28 +87,56 @@ def load_credentials(settings: Settings) -> Credentials:
     given: list[SecretStr | None] = [settings.health.api_key, *(b.api_key for b in settings.backends)]
     secrets = [*clients, *key_files.values(), token, *(key.get_secret_value() for key in given if key)]
     return Credentials(
-        {digest(key): client for key, client in clients.items()},
+        {digest(key): client for key, client in clients.items()} or (_NOBODY if keyless else {}),
         key_files,
         token,
         _context(settings.tls, "tls", ssl.Purpose.CLIENT_AUTH),
         _context(settings.admin_tls, "admin_tls", ssl.Purpose.CLIENT_AUTH),
         _context(settings.backend_tls, "backend_tls", ssl.Purpose.SERVER_AUTH),
         tuple(filter(None, secrets)),
+        tuple(f"{problem}, so that client has no access" for problem in keyless),
     )
 
 
-def _client_keys(settings: Settings) -> Iterator[tuple[str, Client]]:
+def without_revoked_keys(settings: Settings, credentials: Credentials) -> Credentials:
+    """Drops the keys that have left their files, whatever else is wrong. Never raises."""
+    clients = dict(credentials.clients)
+    for index, entry in enumerate(settings.access.keys):
+        with suppress(ConfigError, OSError):  # A file that cannot be read says nothing of its keys.
+            try:
+                kept = set(map(digest, _keys_of(entry, "")))
+            except _NoKeyError:
+                kept = set()
+            name = _client(entry, index).name
+            clients = {key: each for key, each in clients.items() if each.name != name or key in kept}
+    return replace(credentials, clients=clients or _NOBODY) if credentials.clients else credentials
+
+
+def _client(entry: KeySettings, index: int) -> Client:
+    return Client(entry.name or f"key-{index}", entry.max_concurrent)
+
+
+def _client_keys(settings: Settings) -> tuple[dict[str, Client], list[str]]:
+    """The owner of each key, and what is wrong with each file that has none."""
+    keyless = []
     owners: dict[str, Client] = {}
     names: set[str] = set()
     for index, entry in enumerate(settings.access.keys):
-        place, client = f"access.keys[{index}]", Client(entry.name or f"key-{index}", entry.max_concurrent)
+        place, client = f"access.keys[{index}]", _client(entry, index)
         if client.name in names:
             raise ConfigError(f"{place}: the name {client.name} is listed twice")
         names.add(client.name)
-        for key in _keys_of(entry, place):
+        try:
+            keys = _keys_of(entry, place)
+        except _NoKeyError as error:
+            if not entry.file:
+                raise
+            keyless.append(str(error))
+            continue
+        for key in keys:
             if owners.setdefault(key, client) is not client:
                 raise ConfigError(f"{place}: {owners[key].name} has the same key")
-            yield key, client
+    return owners, keyless
 
 
 def _keys_of(entry: KeySettings, place: str) -> list[str]:
@@ -122,7 +162,8 @@ def _keys_in_file(path: Path, place: str) -> list[str]:
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data[:MAX_KEY_FILE].decode("utf-16" if is_wide else "utf-8-sig")
     except OSError as error:
-        raise ConfigError(f"{place}: cannot read {path}: {error.strerror}") from None
+        kind = _NoKeyError if isinstance(error, FileNotFoundError) else ConfigError
+        raise kind(f"{place}: cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{place}: {path} is not text") from None
     if len(data) > MAX_KEY_FILE:
@@ -133,7 +174,7 @@ def _keys_in_file(path: Path, place: str) -> list[str]:
 def _keys_in(text: str, source: str) -> list[str]:
     keys = [key for line in text.splitlines() if (key := line.strip()) and not key.startswith("#")]
     if not keys:
-        raise ConfigError(f"{source} holds no key")
+        raise _NoKeyError(f"{source} holds no key")
     if not all(key.isascii() and key.isprintable() and " " not in key for key in keys):
         raise ConfigError(f"{source} must hold one key on each line, in ASCII and with nothing else")
     return keys

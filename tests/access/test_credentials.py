@@ -39,6 +39,12 @@ def test_a_bad_key_file_is_refused_and_not_quoted(tmp_path, content, problem):
     assert "SECRET" not in str(caught.value)
 
 
+def test_a_revoked_client_does_not_keep_lifeline_from_starting_for_the_others(tmp_path):
+    credentials = load_credentials(Settings(access={"keys": ["kept", {"file": str(tmp_path / "gone")}]}))
+    assert set(credentials.clients) == {digest("kept")}
+    assert "access.keys[1].file" in credentials.warnings[0]
+
+
 @pytest.mark.parametrize(
     ("keys", "problem"),
     [
