@@ -45,7 +45,7 @@ class Api:
     events: Events
     archive: Archive
     quarantine: Quarantine
-    reload: Callable[[], Coroutine[Any, Any, shapes.Reloaded]]
+    reload: Callable[[shapes.RestartOrder], Coroutine[Any, Any, shapes.Reloaded]]
     audit: FilteringBoundLogger
     _actions: set[asyncio.Task[web.Response]] = field(default_factory=set, init=False)
 
@@ -82,7 +82,7 @@ class Api:
             Operation("resume", "POST", "/resume", "Resume automatic restarts.",
                       self._resume, shapes.PauseOutcome),
             Operation("reload", "POST", "/reload", "Read the settings, keys and certificates again.",
-                      self._reload, shapes.Reloaded, refusals=(Code.RELOAD_FAILED,)),
+                      self._reload, shapes.Reloaded, order, refusals=(Code.RELOAD_FAILED,)),
             Operation("list_incidents", "GET", "/incidents", "Those in the state directory.",
                       self._incidents, shapes.IncidentList, query=_INCIDENT_QUERY),
             Operation("get_incident", "GET", "/incidents/{id}", "One incident, with its evidence.",
@@ -175,8 +175,8 @@ class Api:
     async def _resume(self, _: Request, __: object) -> shapes.PauseOutcome:
         return shapes.PauseOutcome(self.controls.resume(), self.controls.paused_since)
 
-    async def _reload(self, _: Request, __: object) -> shapes.Reloaded:
-        reloaded = await self.reload()
+    async def _reload(self, _: Request, order: shapes.RestartOrder) -> shapes.Reloaded:
+        reloaded = await self.reload(order)
         if reloaded.error:
             raise RefusalError(Code.RELOAD_FAILED, f"The old settings stay in force: {reloaded.error}")
         return reloaded

@@ -8,6 +8,7 @@ from proxy.admin.replies import Code, RefusalError
 from proxy.config import Live
 from proxy.fleet.backend import Backend, Drain
 from proxy.fleet.directory import Directory
+from proxy.fleet.evidence import NEVER
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.state import State
 from proxy.supervise.supervisor import Supervisor
@@ -57,6 +58,19 @@ class Crew:
         """Whether some request could be served by no other backend."""
         pools = filter(None, map(self.directory.pool, self.directory.models_of(backend)))
         return any(pool.available() == [backend] for pool in (self.fleet, *pools))
+
+    def absent_peers(self, backend: Backend) -> list[Backend]:
+        """The other replicas of the models for which it stands alone."""
+        models_of = self.directory.models_of
+        pools = [*filter(None, map(self.directory.pool, models_of(backend)))] or [self.fleet]
+        others = (other for pool in pools if pool.available() == [backend] for other in pool.backends)
+        return [
+            other
+            for other in dict.fromkeys(others)
+            if other is not backend
+            and not is_leaving(other)
+            and (models_of(other) or other.serving_since > NEVER)
+        ]
 
 
 def is_leaving(backend: Backend) -> bool:

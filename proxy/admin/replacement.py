@@ -1,18 +1,21 @@
-"""One backend's turn in an operator's restart: drain it, replace its engine, and see the new one serve."""
+"""One backend's turn in a restart: check that it can be spared, drain it, and see its new engine serve."""
 
 import asyncio
+from typing import Protocol
 
 from proxy.admin.crew import Crew, counted, is_leaving
-from proxy.admin.shapes import RestartOrder
+from proxy.admin.shapes import RestartOrder, RestartStep
 from proxy.fleet.backend import Backend, Change, Drain
 from proxy.fleet.engine_client import EngineClient, NoReplyError
 from proxy.fleet.state import UP, State
+from proxy.supervise.drivers.base import DriverError
 
 STAYERS_PATIENCE = 120.0  # For the requests that cannot move, after the others have.
 HOLD_SHARE = 0.8  # Of the time that held requests can spare.
 SEATING = 0.05  # A request that was just given this backend holds no lease yet.
 LOOK_EVERY = 0.25
 CAUSE_TIMEOUT = 3.0
+MODELS_TIMEOUT = 2.0
 POLL, POLL_TIMEOUT = 0.05, 2.0
 
 
@@ -20,13 +23,62 @@ class StoppedError(Exception):
     """The restart goes no further. The message is for the operator."""
 
 
+class NewSettings(Protocol):
+    """Each call stops a backend's engine at once, and gives the backend that takes its place."""
+
+    def apply(self, backend: Backend) -> Backend:
+        """To the settings that are now in force."""
+
+    def roll_back(self, backend: Backend) -> Backend | None:
+        """To the settings that served last. None, and nothing stops, if there are none."""
+
+
 class Replacement:
-    def __init__(self, crew: Crew, client: EngineClient, backend: Backend) -> None:
+    def __init__(
+        self,
+        crew: Crew,
+        client: EngineClient,
+        backend: Backend,
+        step: RestartStep,
+        new_settings: NewSettings | None,
+    ) -> None:
         self.backend = backend
         self._crew = crew
         self._client = client
-        self._is_ordered = False
+        self._step = step
+        self._new_settings = new_settings
         self._ending: Change | None = None
+
+    async def check(self, order: RestartOrder) -> None:
+        """Raises StoppedError or RefusalError if a new engine could not be started."""
+        if self._new_settings:
+            return  # The reload has checked them.
+        driver = self._crew.driven(self.backend).driver
+        if self.backend.state in UP and not order.force:
+            try:
+                await driver.check()
+            except DriverError as error:
+                raise StoppedError(
+                    f"it was left running, since a new engine would not start: {error}"
+                ) from None
+
+    async def await_others(self) -> None:
+        """Raises StoppedError if its models would be left with none of their several replicas."""
+        crew, backend = self._crew, self.backend
+
+        def may_go() -> bool:
+            children = (other for other in crew.fleet.backends if other.supervised and other is not backend)
+            others = (*children, *crew.absent_peers(backend))
+            return backend.state not in UP or not any(other.is_recovering for other in others)
+
+        await crew.fleet.changed.until(may_go, crew.live.settings.health.startup_timeout)
+        if peers := crew.absent_peers(backend):
+            peer = peers[0]
+            state = "drained" if Drain.OPERATOR in peer.drains else peer.shown_state
+            raise StoppedError(
+                f"it was left running, since it is the only replica that serves and {peer.name} is {state}. "
+                f"Put {peer.name} back in service, or give --force."
+            )
 
     async def drain(self, order: RestartOrder, start_time: float | None) -> None:
         """Raises StoppedError if to go on would lose requests."""
@@ -38,24 +90,64 @@ class Replacement:
         if backend.leases and not order.force:
             raise StoppedError(
                 f"{counted(len(backend.leases), 'request')} on it could neither finish nor move within "
-                f"{give_up_after:.0f}s, so it was left running. Try later, or force the restart."
+                f"{give_up_after:.0f}s, so it was left running. Try later, or give --force."
             )
 
     async def replace(self) -> None:
         """Raises StoppedError or RefusalError unless the new engine serves."""
-        backend, supervisor = self.backend, self._crew.driven(self.backend)
-        elders = self._crew.fleet.backends
-        supervisor.order_restart("an operator asked for a restart", self._until_gone)
-        self._is_ordered = True
-        # The driver's timeouts and health.startup_timeout bound this wait.
-        while not (self._ending or supervisor.trouble):
-            if is_leaving(backend):
-                backend = await self._follow_successor(elders)
-            await backend.news.wait(LOOK_EVERY)
+        if self._new_settings is None:
+            supervisor = self._crew.driven(self.backend)
+            supervisor.order_restart("an operator asked for a restart", self._until_gone)
+            await self._await_start()
+            return
+        successor = self._new_settings.apply(self.backend)
+        try:
+            await self._await_start_of(successor)
+        except StoppedError as failure:
+            if (restored := self._new_settings.roll_back(successor)) is None:
+                raise
+            if self._step.state == "starting":
+                self._step.detail = "going back to the last command that served"
+            try:
+                await self._await_start_of(restored)
+            except StoppedError as error:
+                raise StoppedError(f"{failure} Lifeline went back to the last command, but {error}") from None
+            raise StoppedError(
+                f"{failure} {restored.name} is back on the last command that served."
+            ) from None
+
+    def end(self) -> None:
+        self._crew.fleet.undrain(self.backend, Drain.RESTART)
+
+    async def _await_start_of(self, backend: Backend) -> None:
+        self.backend, self._ending, self._step.backend = backend, None, backend.name
+        backend.is_awaited = (
+            True  # Requests stay held through a failed start, even while restarts are paused.
+        )
+        try:
+            await self._await_start()
+        finally:
+            backend.is_awaited = False
+        # Until its models are known it counts as a replica of every model, and would mislead the next turn.
+        directory = self._crew.directory
+        await self._crew.fleet.changed.until(lambda: directory.models_of(backend), MODELS_TIMEOUT)
+
+    async def _await_start(self) -> None:
+        fleet, backend = self._crew.fleet, self.backend
+        elders, supervisor = fleet.backends, self._crew.supervisor_of(backend)
+        assert supervisor is not None
+        fleet.subscribe(self._on_change)
+        try:
+            # The driver's timeouts and health.startup_timeout bound this wait.
+            while not (self._ending or supervisor.trouble):
+                if is_leaving(backend):
+                    backend = await self._follow_successor(elders)
+                await backend.news.wait(LOOK_EVERY)
+        finally:
+            fleet.unsubscribe(self._on_change)
         if supervisor.trouble:
             raise StoppedError(f"{supervisor.trouble}.")
         if self._ending and self._ending.new is State.DEAD:
-            self.end()
             await backend.news.until(lambda: backend.state is not State.DEAD, CAUSE_TIMEOUT)
             found = backend.diagnosis
             why = found.title if found and found.cause != "unknown" else self._ending.reason
@@ -63,14 +155,11 @@ class Replacement:
                 f"the new engine did not start: {why}. See `lifeline incidents {backend.incident}`."
             )
 
-    def end(self) -> None:
-        self._crew.fleet.undrain(self.backend, Drain.RESTART)
-
-    def on_change(self, change: Change) -> None:
-        if self._is_ordered and self._ending is None and (change.new in UP or change.new is State.DEAD):
+    def _on_change(self, change: Change) -> None:
+        is_ending = change.new in UP or change.new is State.DEAD
+        if change.backend is self.backend and self._ending is None and is_ending:
             self._ending = change
-            if change.new in UP:
-                self.end()
+            self.end()
 
     async def _follow_successor(self, elders: list[Backend]) -> Backend:
         """The replacement of an evicted pod joins as another backend."""
@@ -79,13 +168,15 @@ class Replacement:
         def find() -> Backend | None:
             return next((b for b in fleet.backends if b not in elders and b.url and not is_leaving(b)), None)
 
+        if self.backend.supervised:
+            raise StoppedError("newer settings have removed or replaced it.")
         if self.backend.is_missed:
             await fleet.changed.until(find, patience)
         if not self.backend.is_missed or (successor := find()) is None:
             raise StoppedError("it has left the fleet, and nothing has taken its place.")
         self.backend = successor
         if successor.state in UP:
-            self.on_change(Change(successor, State.STARTING, successor.state, successor.reason, None))
+            self._on_change(Change(successor, State.STARTING, successor.state, successor.reason, None))
         return successor
 
     def _deadlines(self, order: RestartOrder, start_time: float | None) -> tuple[float, float]:
@@ -101,7 +192,7 @@ class Replacement:
             start = f"a start takes about {start_time:.0f}s, and " if start_time else ""
             raise StoppedError(
                 f"no other backend is ready for its models, {start}requests wait only "
-                f"{settings.hold.timeout:g}s (hold.timeout). Raise that and reload, or force the restart."
+                f"{settings.hold.timeout:g}s (hold.timeout). Raise that and reload, or give --force."
             )
         return min(move_after, spare / 2), min(move_after + STAYERS_PATIENCE, spare)
 

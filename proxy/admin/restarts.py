@@ -1,4 +1,4 @@
-"""Operators' restarts, of one backend or of all in turn. They go on whether or not anyone is watching."""
+"""Every planned replacement of engines, for an operator or for new settings. None needs anyone to watch."""
 
 import asyncio
 import secrets
@@ -8,10 +8,10 @@ from time import monotonic
 from typing import Literal
 
 from proxy.admin.crew import Crew, counted, is_leaving
-from proxy.admin.replacement import Replacement, StoppedError
+from proxy.admin.replacement import LOOK_EVERY, NewSettings, Replacement, StoppedError
 from proxy.admin.replies import Code, RefusalError
 from proxy.admin.shapes import Restart, RestartOrder, RestartStep, now
-from proxy.fleet.backend import Backend, Change
+from proxy.fleet.backend import Backend
 from proxy.fleet.engine_client import EngineClient
 from proxy.fleet.state import State
 from proxy.observe.logs import Logs
@@ -23,6 +23,10 @@ REMEMBERED = 32
 class _Run:
     report: Restart
     steps: dict[Backend, RestartStep]
+    order: RestartOrder
+    is_rolling: bool = True  # Lifeline chooses the backends and their turns.
+    new_settings: NewSettings | None = None
+    on_end: Callable[[Restart], None] = lambda _: None
     task: asyncio.Task[None] | None = None
     turn: Replacement | None = None
 
@@ -43,7 +47,6 @@ class Restarts:
         self._logs = logs
         self._runs: dict[str, _Run] = {}  # Oldest first.
         self._tasks: asyncio.TaskGroup | None = None
-        crew.fleet.subscribe(self._on_change)
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -66,29 +69,51 @@ class Restarts:
             raise RefusalError(Code.NOT_FOUND, "No restart has that id.")
         return self._runs[name].report
 
-    def cancel(self, name: str) -> Restart:
-        """An engine that is already being replaced still starts."""
+    def cancel(self, name: str, detail: str = "The restart was cancelled.") -> Restart:
+        """An engine that is already being replaced still starts, and still goes back if it fails to."""
         report, run = self.find(name), self._runs[name]
         if report.ended_at is None and run.task:
-            run.task.cancel()
-            self._end(run, "cancelled", "The restart was cancelled.")
+            if not (run.new_settings and any(step.state == "starting" for step in report.steps)):
+                run.task.cancel()
+            self._end(run, "cancelled", detail)
         return report
 
     def begin_one(self, backend: Backend, order: RestartOrder) -> Restart:
         self._crew.driven(backend)
-        return self._begin({backend: RestartStep(backend.name, "waiting", "")}, order)
+        run = self._plan([backend], order)
+        run.is_rolling = False
+        return self._begin(run)
 
     def begin_all(self, order: RestartOrder) -> Restart:
-        """Those that do not serve go first: they cost nothing, and then carry the others' load."""
-        backends = sorted(self._crew.fleet.backends, key=self._crew.fleet.ready().__contains__)
+        backends = self._crew.fleet.backends
         if not any(map(self._crew.supervisor_of, backends)):
             raise RefusalError(
                 Code.NO_DRIVER, "Lifeline cannot restart any backend: none has a command or a driver."
             )
-        steps = {backend: RestartStep(backend.name, "waiting", "") for backend in backends}
-        for backend, step in steps.items():
+        run = self._plan(backends, order)
+        for backend, step in run.steps.items():
             self._skip_if_unfit(backend, step)
-        return self._begin(steps, order)
+        return self._begin(run)
+
+    def begin_with(
+        self,
+        new_settings: NewSettings,
+        backends: list[Backend],
+        order: RestartOrder,
+        on_end: Callable[[Restart], None],
+    ) -> Restart:
+        """It is not refused for another restart of these backends, but waits for it."""
+        run = self._plan(backends, order)
+        run.new_settings, run.on_end = new_settings, on_end
+        return self._begin(run)
+
+    def _plan(self, backends: list[Backend], order: RestartOrder) -> _Run:
+        """Those that do not serve go first: they cost nothing, and then carry the others' load."""
+        in_turn = sorted(backends, key=self._crew.fleet.ready().__contains__)
+        steps = {backend: RestartStep(backend.name, "waiting", "") for backend in in_turn}
+        return _Run(
+            Restart(secrets.token_hex(4), "running", now(), None, "", [*steps.values()]), steps, order
+        )
 
     def _skip_if_unfit(self, backend: Backend, step: RestartStep) -> None:
         if self._crew.supervisor_of(backend) is None and not is_leaving(backend):
@@ -98,51 +123,55 @@ class Restarts:
         elif backend.state is State.SLEEPING:
             step.state, step.detail = "skipped", "it is asleep, and would come back awake"
 
-    def _begin(self, steps: dict[Backend, RestartStep], order: RestartOrder) -> Restart:
+    def _begin(self, run: _Run) -> Restart:
         if self._tasks is None or self._crew.is_stopping():
             raise RefusalError(Code.CONFLICT, "Lifeline is starting or stopping.")
-        for backend in steps:
+        for backend in () if run.new_settings else run.steps:
             if other := self._run_with(backend):
                 raise RefusalError(
                     Code.CONFLICT,
                     f"{backend.name} is part of restart {other.report.id}, which is under way. "
                     "Wait for it, or end it with `lifeline restart --cancel`.",
                 )
-        due = sum(step.state == "waiting" for step in steps.values())
-        detail = f"Restarting {counted(due, 'backend')}."
-        run = _Run(Restart(secrets.token_hex(4), "running", now(), None, detail, [*steps.values()]), steps)
+        due = counted(sum(step.state == "waiting" for step in run.report.steps), "backend")
+        run.report.detail = f"Restarting {due}{' with new settings' if run.new_settings else ''}."
         self._runs[run.report.id] = run
         for name in [name for name, each in self._runs.items() if each.report.ended_at][:-REMEMBERED]:
             del self._runs[name]
-        run.task = self._tasks.create_task(self._carry_out(run, order))
+        run.task = self._tasks.create_task(self._carry_out(run))
         return run.report
 
-    async def _carry_out(self, run: _Run, order: RestartOrder) -> None:
+    async def _carry_out(self, run: _Run) -> None:
         replaced: dict[Backend, int] = {}  # With the count of deaths at which each began to serve.
         for backend, step in run.steps.items():
-            if len(run.steps) > 1:
+            if len(run.steps) > 1 and not run.new_settings:
                 self._skip_if_unfit(backend, step)
             if step.state != "waiting":
                 continue
             try:
-                await self._take_turn(run, backend, order, replaced)
+                await self._take_turn(run, backend, replaced)
             except (StoppedError, RefusalError) as error:
-                step.state, step.detail = "failed", self._logs.redact(str(error))
-                self._end(run, "failed", f"The restart stopped at {backend.name}: {step.detail}")
+                if run.report.ended_at is None:
+                    step.state, step.detail = "failed", self._logs.redact(str(error))
+                    self._end(run, "failed", f"The restart stopped at {step.backend}: {step.detail}")
+            if run.report.ended_at:
                 return
         skipped = len(run.steps) - len(replaced)
         aside = f" and skipped {skipped}" if skipped else ""
         self._end(run, "done", f"Restarted {counted(len(replaced), 'backend')}{aside}.")
 
-    async def _take_turn(
-        self, run: _Run, backend: Backend, order: RestartOrder, replaced: dict[Backend, int]
-    ) -> None:
-        step, began = run.steps[backend], monotonic()
-        run.turn = turn = Replacement(self._crew, self._client, backend)
+    async def _take_turn(self, run: _Run, backend: Backend, replaced: dict[Backend, int]) -> None:
+        step, order = run.steps[backend], run.order
+        while self._run_with(backend) is not run:  # The earlier one has deadlines.
+            await self._crew.fleet.changed.wait(LOOK_EVERY)
+        run.turn = turn = Replacement(self._crew, self._client, backend, step, run.new_settings)
         try:
-            self._crew.driven(backend)
             _check_still_serving(replaced)
-            step.state = "draining"
+            if run.is_rolling and not order.force:
+                await turn.await_others()
+                _check_still_serving(replaced)
+            await turn.check(order)
+            step.state, began = "draining", monotonic()
             self._on_progress()
             await turn.drain(order, self._start_time(backend))
             _check_still_serving(replaced)
@@ -151,6 +180,7 @@ class Restarts:
         finally:
             if run.turn is turn:  # Once cancelled, the backend may already be another restart's.
                 turn.end()
+        run.turn = None
         replaced[turn.backend] = turn.backend.deaths
         step.state, step.detail = "done", f"ready after {monotonic() - began:.1f}s"
 
@@ -167,17 +197,17 @@ class Restarts:
         tell = self._logs.log.error if state == "failed" else self._logs.log.info
         tell("operator's restart ended", restart=report.id, outcome=state, detail=detail)
         self._on_progress()
+        run.on_end(report)
 
     def _run_with(self, backend: Backend) -> _Run | None:
+        """The oldest that is not yet done with it."""
         for run in self._runs.values():
-            if backend in run.steps and run.steps[backend].state in ("waiting", "draining", "starting"):
+            step = run.steps.get(backend)
+            if step and step.state in ("waiting", "draining", "starting"):
+                return run
+            if run.turn and run.turn.backend is backend:
                 return run
         return None
-
-    def _on_change(self, change: Change) -> None:
-        for run in self._runs.values():
-            if run.turn and run.turn.backend is change.backend:
-                run.turn.on_change(change)
 
 
 def _check_still_serving(replaced: dict[Backend, int]) -> None:

@@ -112,7 +112,7 @@ class RestartStep(Struct):
 
 
 class Restart(Struct):
-    """An operator's restart of one or more backends, in turn."""
+    """A restart of one or more backends in turn, for an operator or for new settings."""
 
     id: str
     state: Literal["running", "done", "failed", "cancelled"]
@@ -123,12 +123,19 @@ class Restart(Struct):
 
 
 class Reloaded(Struct):
-    """`needs_restart` names the settings that changed in the file and are not in force."""
+    """`needs_restart` names the settings that changed in the file and are not in force.
+
+    `restart` is the id of the restart that is replacing engines for it. `outdated` names the backends whose
+    replacement has stopped, and which keep their last settings.
+    """
 
     at: datetime
     changed: list[str]
     needs_restart: list[str]
     error: str | None
+    warnings: list[str]
+    restart: str | None
+    outdated: list[str]
 
 
 class Status(Struct):

@@ -13,12 +13,14 @@ from proxy.admin.events import Events
 from proxy.admin.guard import HOW_TO_ENABLE, Guard
 from proxy.admin.port import AdminPort
 from proxy.admin.restarts import Restarts
-from proxy.admin.shapes import Reloaded
+from proxy.admin.shapes import Reloaded, RestartOrder
 from proxy.admin.starts import Starts
 from proxy.admin.status import Reporter, Sources
+from proxy.app.lineup import Lineup
 from proxy.app.listeners import Handler
 from proxy.app.page import add_status_page
 from proxy.app.parts import Parts
+from proxy.app.rollout import Rollout
 from proxy.config import Settings
 from proxy.diagnose.instances import Instance, advertise
 from proxy.diagnose.start_times import StartTimes
@@ -28,9 +30,9 @@ from proxy.fleet.engine_client import EngineClient
 from proxy.supervise.supervisor import Supervisor
 
 
-def build_admin_port(parts: Parts) -> Handler:
+def build_admin_port(parts: Parts, lineup: Lineup) -> Handler:
     """Call it before any backend joins."""
-    api = _build_api(parts)
+    api = _build_api(parts, lineup)
     api.add_to(parts.admin_routes)
     guard = Guard(parts.live)
     parts.reloader.listeners.append(partial(guard.on_new_token, api.events.hang_up))
@@ -46,7 +48,7 @@ def advertised(settings: Settings, url: str, admin_url: str) -> AbstractContextM
     return advertise(_state_dir(settings), Instance(url, admin_url, token_file, cert))
 
 
-def _build_api(parts: Parts) -> Api:
+def _build_api(parts: Parts, lineup: Lineup) -> Api:
     path, logs, archive = parts.path, parts.logs, parts.coroner.archive
     quarantine, state_dir = path.court.quarantine, _state_dir(parts.live.settings)
     crew = Crew(
@@ -56,12 +58,13 @@ def _build_api(parts: Parts) -> Api:
     store = StartTimes(state_dir) if state_dir else None
     starts = Starts(parts.fleet, crew.supervisor_of, partial(_recipe_of, parts), store, logs.log)
     restarts = Restarts(crew, EngineClient(parts.session), starts.expected, events.note_change, logs)
+    rollout = Rollout(lineup, parts.roster, restarts, parts.reloader)
     sources = Sources(
         parts.metrics,
         archive,
         lambda: (path.gateway.in_flight, path.picker.held, len(path.picker.queue)),
         lambda: len(quarantine),
-        partial(_last_reload, parts),
+        partial(_last_reload, parts, rollout),
         logs.redact,
     )
     reporter = Reporter(crew, controls, restarts, starts, events, sources)
@@ -71,7 +74,7 @@ def _build_api(parts: Parts) -> Api:
     parts.metrics.gauge(
         "restarts_paused", "1 while automatic restarts are paused.", lambda: bool(controls.paused_since)
     )
-    reload = partial(_reload, parts)
+    reload = partial(_reload, parts, rollout)
     return Api(crew, reporter, controls, restarts, events, archive, quarantine, reload, logs.always)
 
 
@@ -92,13 +95,17 @@ def _recipe_of(parts: Parts, backend: Backend) -> str:
     return shlex.join([str(member.settings.cwd or ""), *member.settings.command])
 
 
-async def _reload(parts: Parts) -> Reloaded:
-    await parts.reloader.reload()
-    reloaded = _last_reload(parts)
+async def _reload(parts: Parts, rollout: Rollout, order: RestartOrder) -> Reloaded:
+    await parts.reloader.reload(partial(rollout.ask, order))
+    reloaded = _last_reload(parts, rollout)
     assert reloaded is not None
     return reloaded
 
 
-def _last_reload(parts: Parts) -> Reloaded | None:
-    at, last = parts.reloader.last_at, parts.reloader.last
-    return Reloaded(at, last.changed, last.needs_restart, last.error) if at else None
+def _last_reload(parts: Parts, rollout: Rollout) -> Reloaded | None:
+    at, last, outdated = parts.reloader.last_at, parts.reloader.last, parts.reloader.outdated
+    if at is None:
+        return None
+    return Reloaded(
+        at, last.changed, last.needs_restart, last.error, last.warnings, rollout.restart, outdated
+    )

@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
-from itertools import count
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count, product
 from urllib.parse import urlsplit
 
 from structlog.typing import FilteringBoundLogger
@@ -11,22 +13,33 @@ from proxy.app.roster import Member, Roster
 from proxy.config import BackendSettings, Live, Settings
 from proxy.fleet.backend import Drain
 from proxy.fleet.dns import Resolve, UnresolvedError, resolve
-from proxy.fleet.evidence import NEVER
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.pulse import Pulse
-from proxy.fleet.state import UP, State
+from proxy.fleet.state import State
 from proxy.supervise.preflight import check_runnable
 
 # These change under a running engine. A change to any other key replaces the backend.
 _ADJUSTABLE = {"api_key", "api_key_file", "weight", "max_concurrent", "models"}
 
-_Wanted = dict[str, tuple[str, BackendSettings]]  # A name and settings for each identity.
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A backend as the settings want it."""
+
+    identity: str
+    name: str
+    engine: BackendSettings
+
+    def is_like(self, other: "Entry") -> bool:
+        return self.identity == other.identity and _is_same_engine(self.engine, other.engine)
 
 
 class Lineup:
     def __init__(
         self, live: Live, fleet: Fleet, roster: Roster, log: FilteringBoundLogger, lookup: Resolve = resolve
     ) -> None:
+        # Given the children whose settings have changed. It says whether any is being replaced.
+        self.on_outdated: Callable[[dict[Member, Entry]], bool] = lambda _: False
         self._live = live
         self._fleet = fleet
         self._roster = roster
@@ -39,24 +52,67 @@ class Lineup:
 
     def apply_new_settings(self) -> None:
         # The engines behind a new name may have the models of those that leave.
-        self._reconcile(forget_models=self._names() <= self._addresses.keys())
+        self.reconcile(forget_models=self._names() <= self._addresses.keys())
         self._reloaded.fire()
 
     async def run(self) -> None:
         """Until cancelled."""
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._replace_engines_in_turn())
-            while True:
-                settings = self._live.settings
-                await self.resolve_names()
-                if settings is self._live.settings:
-                    await self._reloaded.wait(settings.routing.refresh_interval)
+        while True:
+            settings = self._live.settings
+            await self.resolve_names()
+            if settings is self._live.settings:
+                await self._reloaded.wait(settings.routing.refresh_interval)
 
     async def resolve_names(self) -> None:
         names = self._names()
         await asyncio.gather(*map(self._resolve, names))
         self._addresses = {name: found for name, found in self._addresses.items() if name in names}
-        self._reconcile()
+        self.reconcile()
+
+    def reconcile(self, *, forget_models: bool = False) -> None:
+        """A child whose settings have changed is left running, and reported to `on_outdated`."""
+        wanted, outdated = self._wanted(), {}
+        self._follow_renames(wanted)
+        drained = [member for member in self._members.values() if Drain.OPERATOR in member.backend.drains]
+        for identity in [identity for identity in self._members if identity not in wanted]:
+            self._members[identity].backend.is_missed = not forget_models
+            self._dismiss(identity)
+        for identity, member in list(self._members.items()):
+            entry = wanted[identity]
+            if entry.is_like(entry_of(member)):
+                self._roster.configure(member, entry.engine)
+            elif member.backend.supervised:
+                outdated[member] = entry
+            else:
+                self._dismiss(identity)
+                self._members[identity] = self._join(entry, member.replica, is_drained=member in drained)
+        is_replacing = self.on_outdated(outdated)
+        for identity, entry in wanted.items():
+            # A new child may need GPUs that an outdated one has yet to give up.
+            if identity not in self._members and not (is_replacing and entry.engine.command):
+                is_drained = any(_takes_place_of(old.settings, entry.engine) for old in drained)
+                self._members[identity] = self._join(entry, self._free_replica(), is_drained=is_drained)
+        self._members = {
+            identity: self._members[identity] for identity in wanted if identity in self._members
+        }
+
+    def replace(self, child: Member, entry: Entry) -> Member:
+        """Stops its engine at once. The successor starts when that is gone."""
+        [identity] = [identity for identity, member in self._members.items() if member is child]
+        backend = child.backend
+        if any(
+            each is not child and each.backend.identity == entry.identity for each in self._members.values()
+        ):
+            entry = Entry(backend.identity, backend.identity, entry.engine)  # Another has taken its old name.
+        # A new name with a new command may well be another model.
+        backend.is_missed = (
+            backend.identity == entry.identity or child.settings.command == entry.engine.command
+        )
+        self._roster.dismiss_at_once(child, "its engine is being replaced")
+        self._members[identity] = self._join(
+            entry, child.replica, is_drained=Drain.OPERATOR in backend.drains
+        )
+        return self._members[identity]
 
     def _names(self) -> set[str]:
         return {engine.dns for engine in self._live.settings.backends if engine.dns}
@@ -72,75 +128,29 @@ class Lineup:
         else:
             self._complaints.pop(url, None)
 
-    async def _replace_engines_in_turn(self) -> None:
-        is_pending = False
-        while True:
-            await (self._fleet.changed.wait(1) if is_pending else self._reloaded.wait(None))
-            is_pending = self._reconcile()
-
-    def _wanted(self) -> _Wanted:
+    def _wanted(self) -> dict[str, Entry]:
         """An engine that exists is known by its address, so that editing the list disturbs no other."""
-        wanted: _Wanted = {}
+        wanted: dict[str, Entry] = {}
         for name, engine in self._live.settings.named_backends().items():
             if engine.dns is None:
-                wanted[name if engine.command else str(engine.url)] = name, engine
+                identity = name if engine.command else str(engine.url)
+                wanted[identity] = Entry(identity, name, engine)
                 continue
             for url in self._addresses.get(engine.dns, ()):
                 # Clients see names, and must not see addresses.
                 own_name = f"{name}-{hashlib.sha256(url.encode()).hexdigest()[:6]}"
-                wanted.setdefault(url, (own_name, engine.model_copy(update={"url": url})))
+                wanted.setdefault(url, Entry(url, own_name, engine.model_copy(update={"url": url})))
         return wanted
 
-    def _reconcile(self, *, forget_models: bool = False) -> bool:
-        """Whether an engine is still waiting for its turn to be replaced."""
-        wanted, is_pending = self._wanted(), False
-        self._follow_renames(wanted)
-        drained = [member for member in self._members.values() if Drain.OPERATOR in member.backend.drains]
-        for identity in [identity for identity in self._members if identity not in wanted]:
-            self._members[identity].backend.is_missed = not forget_models
-            self._dismiss(identity)
-        for identity, member in list(self._members.items()):
-            if _is_current(member, identity, wanted):
-                self._roster.configure(member, wanted[identity][1])
-            elif self._must_wait(member, wanted):
-                is_pending = True
-            else:
-                self._dismiss(identity)
-                self._join(identity, wanted, member.replica, is_drained=member in drained)
-        for identity, (_, engine) in wanted.items():
-            if identity not in self._members:
-                is_drained = any(_takes_place_of(old.settings, engine) for old in drained)
-                self._join(identity, wanted, self._free_replica(), is_drained=is_drained)
-        self._members = {identity: self._members[identity] for identity in wanted}
-        return is_pending
-
-    def _follow_renames(self, wanted: _Wanted) -> None:
-        """Files a child whose name alone has changed under its new one, so that it is replaced in turn."""
-        unlisted = [
-            identity
-            for identity, member in self._members.items()
-            if member.backend.supervised and identity not in wanted
-        ]
-        for old in unlisted:
-            for new, (_, engine) in wanted.items():
-                if new not in self._members and _is_same_engine(self._members[old].settings, engine, "name"):
-                    self._members[new] = self._members.pop(old)
-                    break
-
-    def _must_wait(self, member: Member, wanted: _Wanted) -> bool:
-        """A working engine is not stopped while another is starting or has failed."""
-        backend = member.backend
-        if not backend.supervised:
-            return False
-        children = {identity: each for identity, each in self._members.items() if each.backend.supervised}
-        if backend.state in UP:
-            return any(each.backend.state not in UP for each in children.values())
-        # One that dies meanwhile does not trade a command that works for one that may not.
-        has_worked = backend.serving_since > NEVER and backend.state is not State.FAILED
-        return has_worked and any(
-            each.backend.serving_since == NEVER and _is_current(each, identity, wanted)
-            for identity, each in children.items()
-        )
+    def _follow_renames(self, wanted: dict[str, Entry]) -> None:
+        """Files each child whose name has gone under the new name whose settings are most like its own."""
+        members = self._members = {member.backend.identity: member for member in self._members.values()}
+        gone = [old for old, member in members.items() if member.backend.supervised and old not in wanted]
+        come = [new for new, entry in wanted.items() if entry.engine.command and new not in members]
+        pairs = product(gone, come)
+        for old, new in sorted(pairs, key=lambda pair: _differences(members[pair[0]], wanted[pair[1]])):
+            if old in members and new not in members:
+                members[new] = members.pop(old)
 
     def _free_replica(self) -> int:
         """That of an engine that is leaving will do, since no child starts before it is gone."""
@@ -150,14 +160,16 @@ class Lineup:
     def _dismiss(self, identity: str) -> None:
         self._roster.dismiss(self._members.pop(identity), self._live.settings.routing.drain_timeout)
 
-    def _join(self, identity: str, wanted: _Wanted, replica: int, *, is_drained: bool) -> None:
-        name, engine = wanted[identity]
-        taken = {member.backend.name for member in self._members.values()}
+    def _join(self, entry: Entry, replica: int, *, is_drained: bool) -> Member:
+        name, engine = entry.name, entry.engine
+        taken = {
+            each.backend.name for each in self._members.values() if Drain.LEAVING not in each.backend.drains
+        }
         if name in taken and engine.name is None:
-            taken |= {other for other, _ in wanted.values()}
+            taken |= {other.name for other in self._wanted().values()}
             name = next(free for index in count() if (free := f"backend-{index}") not in taken)
         member = self._roster.join(name, engine, replica=replica)
-        member.backend.identity = identity
+        member.backend.identity = entry.identity
         member.backend.server_name = engine.dns and urlsplit(engine.dns).hostname
         if is_drained:
             self._fleet.drain(member.backend, Drain.OPERATOR, 0)
@@ -168,7 +180,12 @@ class Lineup:
                 if other.backend.supervised
                 and (Drain.LEAVING in other.backend.drains or other.backend.state is State.DRAINING)
             ]
-        self._members[identity] = member
+        return member
+
+
+def entry_of(member: Member) -> Entry:
+    """The one that it runs with."""
+    return Entry(member.backend.identity, member.backend.identity, member.settings)
 
 
 def check_new_commands(old: Settings, new: Settings) -> None:
@@ -179,8 +196,10 @@ def check_new_commands(old: Settings, new: Settings) -> None:
             check_runnable(name, engine)
 
 
-def _is_current(member: Member, identity: str, wanted: _Wanted) -> bool:
-    return member.backend.identity == identity and _is_same_engine(member.settings, wanted[identity][1])
+def _differences(child: Member, entry: Entry) -> list[bool]:
+    """The port and the variables come first, since they say which GPUs an engine takes."""
+    keys = ("url", "env", "command", "cwd")
+    return [getattr(child.settings, key) != getattr(entry.engine, key) for key in keys]
 
 
 def _takes_place_of(old: BackendSettings, new: BackendSettings) -> bool:
@@ -189,6 +208,5 @@ def _takes_place_of(old: BackendSettings, new: BackendSettings) -> bool:
     return keeps_name or (new.url is not None and new.url == old.url)
 
 
-def _is_same_engine(old: BackendSettings, new: BackendSettings, *apart_from: str) -> bool:
-    ignored = {*_ADJUSTABLE, *apart_from}
-    return old.model_dump(exclude=ignored) == new.model_dump(exclude=ignored)
+def _is_same_engine(old: BackendSettings, new: BackendSettings) -> bool:
+    return old.model_dump(exclude=_ADJUSTABLE) == new.model_dump(exclude=_ADJUSTABLE)

@@ -2,20 +2,22 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from proxy.app.lineup import check_new_commands
 from proxy.config import ConfigError, Live, Settings
-from proxy.config.credentials import Credentials, files_behind, load_credentials
+from proxy.config.credentials import Credentials, files_behind, load_credentials, without_revoked_keys
 from proxy.fleet.pulse import Pulse
 from proxy.observe.logs import Logs
 from proxy.observe.metrics import Metrics
-from proxy.supervise.preflight import check_settings
+from proxy.supervise.preflight import check_settings, command_warnings, vllm_files
 
 LOOK_EVERY = 0.5
 READ_TIMEOUT = 10.0
+CHECK_THIS = "check the settings"
 RELOADABLE = frozenset(
     {"backends", "routing", "admission", "access", "limits", "routes", "hold", "stream", "resume", "shutdown"}
     | {"tls", "admin_tls", "backend_tls", "admin_token", "admin_token_file"}
@@ -35,6 +37,7 @@ class SettingsSource:
 class Reload:
     changed: list[str] = field(default_factory=list)
     needs_restart: list[str] = field(default_factory=list)  # Changed in the file, and not in force.
+    warnings: list[str] = field(default_factory=list)
     error: str | None = None
 
 
@@ -44,11 +47,12 @@ class Reloader:
         self.last = Reload()
         self.last_at: datetime | None = None
         self.listeners: list[Callable[[], None]] = []  # Each puts new settings to use.
+        self.outdated: list[str] = []  # The backends that could not be given their new settings.
         self._live = live
         self._source = source
         self._logs = logs
         self._first = source.first
-        self._files = files_behind(live.settings)
+        self._files = _files_named_in(live.settings)
         self._loaded = self._stamps()
         self._turn = asyncio.Lock()
         self._is_asked = False
@@ -57,7 +61,9 @@ class Reloader:
     def publish(self, metrics: Metrics) -> None:
         metrics.totals("reloads", "Tries to put changed settings in force.", "outcome", self._counts)
         metrics.gauge(
-            "last_reload_successful", "0 while a bad file is not in force.", lambda: not self.last.error
+            "last_reload_successful",
+            "0 while a bad file or command is not in force.",
+            lambda: not (self.last.error or self.outdated),
         )
 
     def ask(self) -> None:
@@ -67,7 +73,9 @@ class Reloader:
 
     async def run(self) -> None:
         """Until cancelled. A file is read once it has stopped changing, so never half written."""
-        seen = self._loaded
+        live, seen = self._live, self._loaded
+        for warning in (*live.credentials.warnings, *command_warnings(live.settings)):
+            self._logs.log.warning(CHECK_THIS, reason=warning)
         while True:
             await self._asked.until(lambda: self._is_asked, LOOK_EVERY)
             before, seen = seen, await asyncio.to_thread(self._stamps)
@@ -75,33 +83,48 @@ class Reloader:
                 self._is_asked = False
                 await self.reload()
 
-    async def reload(self) -> Reload:
+    async def reload(self, prepare: Callable[[], None] = lambda: None) -> Reload:
+        """`prepare` is called if the files could be read, just before the listeners."""
         async with self._turn:
             try:
                 async with asyncio.timeout(READ_TIMEOUT):
-                    settings, credentials = await asyncio.to_thread(self._read)
-                self.last = self._apply(settings, credentials)
+                    read = await asyncio.to_thread(self._read)
+                self.last = self._apply(*read, prepare)
             except (ConfigError, TimeoutError) as error:
                 self.last = Reload(error=self._logs.redact(str(error) or "the files were not read in time"))
             except OSError as error:
                 self.last = Reload(error=self._logs.redact(f"cannot read {error.filename}: {error.strerror}"))
+            if self.last.error:
+                await self._revoke_keys()
             self.last_at = datetime.now(UTC)
             self._report(self.last)
             return self.last
 
-    def _read(self) -> tuple[Settings, Credentials]:
+    async def _revoke_keys(self) -> None:
+        """A mistake elsewhere must not keep a key valid."""
+        live = self._live
+        with suppress(TimeoutError):
+            async with asyncio.timeout(READ_TIMEOUT):
+                live.credentials = await asyncio.to_thread(
+                    without_revoked_keys, live.settings, live.credentials
+                )
+
+    def _read(self) -> tuple[Settings, Credentials, list[str]]:
         self._loaded = self._stamps()
         if (path := self._source.path) and path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a regular file, so it cannot be read again")
         settings = self._source.load()
         # A missing key file is watched too, so that its arrival is enough.
-        self._files = [*files_behind(self._live.settings), *files_behind(settings)]
+        self._files = [*_files_named_in(self._live.settings), *_files_named_in(settings)]
         self._loaded = {path: self._loaded.get(path, stamp) for path, stamp in self._stamps().items()}
         check_settings(settings)
         check_new_commands(self._live.settings, settings)
-        return settings, load_credentials(settings)
+        credentials = load_credentials(settings, is_reload=True)
+        return settings, credentials, [*credentials.warnings, *command_warnings(settings)]
 
-    def _apply(self, read: Settings, credentials: Credentials) -> Reload:
+    def _apply(
+        self, read: Settings, credentials: Credentials, warnings: list[str], prepare: Callable[[], None]
+    ) -> Reload:
         live = self._live
         for side in ("tls", "admin_tls"):
             if (getattr(credentials, side) is None) != (getattr(live.credentials, side) is None):
@@ -119,9 +142,10 @@ class Reloader:
         live.settings, live.credentials = settings, credentials
         for secret in credentials.secrets:
             self._logs.keep_secret(secret)
-        for listener in self.listeners:
+        for listener in (prepare, *self.listeners):
             listener()
-        return Reload(changed, [name for name, value in read if value != getattr(started_with, name)])
+        needs_restart = [name for name, value in read if value != getattr(started_with, name)]
+        return Reload(changed, needs_restart, [*map(self._logs.redact, warnings)])
 
     def _report(self, reload: Reload) -> None:
         log = self._logs.log
@@ -132,9 +156,20 @@ class Reloader:
         log.info("reloaded", changed=reload.changed)
         if reload.needs_restart:
             log.warning("these settings change only at a restart", settings=reload.needs_restart)
+        if self.outdated:
+            log.warning(
+                "these backends keep their last settings until `lifeline reload`", backends=self.outdated
+            )
+        for warning in reload.warnings:
+            log.warning(CHECK_THIS, reason=warning)
 
     def _stamps(self) -> _Stamps:
         return {path: _stamp(path) for path in (self._source.path, *self._files) if path is not None}
+
+
+def _files_named_in(settings: Settings) -> list[Path]:
+    """vLLM's too, so that a mistake there is reported before an engine has to start with it."""
+    return [*files_behind(settings), *vllm_files(settings)]
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

@@ -32,6 +32,7 @@ from proxy.supervise.sources.file import FileSource
 from proxy.supervise.supervisor import Supervisor
 from proxy.supervise.triton import TritonCache
 from proxy.supervise.witness import Witness
+from proxy.wire.failures import Failure, FailureKind
 
 
 class StartupError(Exception):
@@ -48,6 +49,9 @@ class Member:
     source: Source | None = None
     # The engines whose GPUs and ports must be free before this one starts.
     successor_of: list["Member"] = field(default_factory=list)
+    last_served: "Member | None" = None  # The predecessor to go back to, if this one never serves.
+    given_key: str | None = None  # By Lifeline's settings.
+    command_key: str | None = None  # As of the engine's start, which is when vLLM reads its file.
     is_launched: bool = False
     has_left: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -81,6 +85,8 @@ class Roster:
         self._free_name(name)
         backend = self._fleet.add(name, engine.url or "", supervised=bool(engine.command))
         member = self.members[backend] = Member(backend, engine, self._logs.log.bind(backend=name), replica)
+        if engine.command:
+            self._learn_key(member, CommandLine(engine.command, engine.env, engine.cwd))
         self.configure(member, engine)
         if made := driver(backend) if driver else self._driver(member):
             restart = self._live.settings.restart
@@ -98,17 +104,24 @@ class Roster:
     def configure(self, member: Member, engine: BackendSettings) -> None:
         """Applies what can change under a running engine."""
         backend, member.settings = member.backend, engine
-        backend.probe_key, backend.tls = self._key(engine), self._live.credentials.backend_tls
+        member.given_key, backend.tls = self._given_key(engine), self._live.credentials.backend_tls
+        backend.probe_key = member.given_key or member.command_key
         backend.weight = engine.weight
         backend.max_concurrent = engine.max_concurrent or self._live.settings.admission.max_concurrent
         backend.expected_models = tuple(engine.models)
-        if backend.probe_key:
-            self._logs.keep_secret(backend.probe_key)
+        if member.given_key:
+            self._logs.keep_secret(member.given_key)
 
     def dismiss(self, member: Member, move_after: float) -> None:
         """It leaves once its last request has ended or moved. An engine that Lifeline started is stopped."""
         self._fleet.drain(member.backend, Drain.LEAVING, move_after)
         member.backend.news.fire()
+
+    def dismiss_at_once(self, member: Member, reason: str) -> None:
+        """Its remaining requests are cut, and resumed if they can be."""
+        self.dismiss(member, 0)
+        for lease in list(member.backend.leases):
+            lease.tenant.evict(Failure(FailureKind.DRAINED, reason))
 
     async def launch(self) -> None:
         for member in self.members.values():
@@ -179,14 +192,15 @@ class Roster:
             self._free_name(f"{name}.old")
             old.name = f"{name}.old"
 
-    def _key(self, engine: BackendSettings) -> str | None:
-        if own := self._live.credentials.key_of(engine):
-            return own
-        if shared := self._live.settings.health.api_key:
-            return shared.get_secret_value()
-        if engine.command:
-            return CommandLine(engine.command, engine.env, engine.cwd).api_key(os.environ)
-        return None
+    def _given_key(self, engine: BackendSettings) -> str | None:
+        shared = self._live.settings.health.api_key
+        return self._live.credentials.key_of(engine) or (shared.get_secret_value() if shared else None)
+
+    def _learn_key(self, member: Member, command: CommandLine) -> None:
+        for key in command.api_keys(os.environ):
+            self._logs.keep_secret(key)
+        member.command_key = command.api_key(os.environ)
+        member.backend.probe_key = member.given_key or member.command_key
 
     def _driver(self, member: Member) -> Driver | None:
         backend, engine, settings = member.backend, member.settings, self._live.settings
@@ -196,8 +210,17 @@ class Roster:
             return None
         output = EngineOutput(backend, self._witness, partial(self._logs.show_engine_output, backend.name))
         cache = TritonCache(settings.state_dir or default_state_dir(os.environ), backend.name)
+        on_launch = partial(self._learn_key, member)
         return ProcessDriver(
-            backend, self._fleet, engine, member.replica, settings.restart, output, cache, member.log
+            backend,
+            self._fleet,
+            engine,
+            member.replica,
+            settings.restart,
+            output,
+            cache,
+            on_launch,
+            member.log,
         )
 
     def _remote_driver(self, driver: DriverSettings, log: FilteringBoundLogger) -> Driver:

@@ -42,13 +42,8 @@ def restart(
     path = ("restarts",) if every else ("backends", _choose(client, name, ", or give --all"), "restart")
     begun = client.post(*path, timeout=move_after, force=force)
     say(begun["detail"])
-    if not patience.waits:
-        return
-    with waiting(patience, "the restart goes on. `lifeline restart --cancel` ends it.") as wait:
-        ended = _follow_restart(client, begun["id"], wait)
-    if ended["state"] != "done":
-        raise CommandError(ended["detail"])
-    say(ended["detail"])
+    if patience.waits:
+        _await_restart(client, begun["id"], patience)
 
 
 def cancel_restarts(client: AdminClient, name: str | None) -> None:
@@ -90,11 +85,28 @@ def set_pause(client: AdminClient, *, paused: bool) -> None:
     say(client.post("pause" if paused else "resume")["detail"])
 
 
-def reload(client: AdminClient) -> None:
-    answer = client.post("reload")
+def reload(client: AdminClient, timeout: str | None, patience: Patience, *, force: bool) -> None:
+    answer = client.post("reload", timeout=seconds(timeout, "--timeout"), force=force)
     say(f"Reloaded. Changed now: {', '.join(answer['changed']) or 'no setting'}.")
     if answer["needs_restart"]:
         say(f"These change only when Lifeline restarts: {', '.join(answer['needs_restart'])}.")
+    for warning in answer["warnings"]:
+        say(f"Warning: {warning}.")
+    if answer["restart"]:
+        say(client.get("restarts", answer["restart"])["detail"])
+        if not patience.waits:
+            return
+        _await_restart(client, answer["restart"], patience)
+    if outdated := client.get("status")["last_reload"]["outdated"]:
+        raise CommandError(f"the new settings are not in force for {', '.join(outdated)}.")
+
+
+def _await_restart(client: AdminClient, restart_id: str, patience: Patience) -> None:
+    with waiting(patience, "the restart goes on. `lifeline restart --cancel` ends it.") as wait:
+        ended = _follow_restart(client, restart_id, wait)
+    if ended["state"] != "done":
+        raise CommandError(ended["detail"])
+    say(ended["detail"])
 
 
 def _follow_restart(client: AdminClient, restart_id: str, wait: Wait) -> Json:
@@ -118,13 +130,15 @@ def _follow_restart(client: AdminClient, restart_id: str, wait: Wait) -> Json:
         elif current["state"] == "draining":
             wait.go_on(f"{place}{backend['name']}: draining, {backend['in_flight']} in flight", place)
         else:
-            _show_start(backend, wait, place)
+            _show_start(backend, wait, place, current["detail"])
 
 
-def _show_start(backend: Json, wait: Wait, place: str) -> None:
+def _show_start(backend: Json, wait: Wait, place: str, aside: str = "") -> None:
     name, state, loading = backend["name"], backend["state"], backend["loading"]
     what = "stopping the old engine" if state == "restarting" else describe_state(backend)
-    wait.go_on(f"{place}{name}: {what}", (name, state, loading and loading["phase"]))
+    wait.go_on(
+        f"{place}{name}: {aside and f'{aside}: '}{what}", (name, state, aside, loading and loading["phase"])
+    )
 
 
 def _choose(client: AdminClient, name: str | None, otherwise: str = "") -> str:

@@ -26,6 +26,7 @@ Timeout = Annotated[
         metavar="DURATION", help="When requests still on it move.  [default: routing.drain_timeout]"
     ),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Go ahead even if requests would be lost.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return as soon as it has begun.")]
 MaxWait = Annotated[str | None, typer.Option(metavar="DURATION", help="Stop waiting after this long.")]
 
@@ -153,7 +154,7 @@ def restart(
     backend: Backend = None,
     every: Annotated[bool, typer.Option("--all", help="Each backend in turn.")] = False,
     timeout: Timeout = None,
-    force: Annotated[bool, typer.Option("--force", help="Go ahead even if requests would be lost.")] = False,
+    force: Force = False,
     cancel: Annotated[bool, typer.Option("--cancel", help="End the restarts that are under way.")] = False,
     no_wait: NoWait = False,
     max_wait: MaxWait = None,
@@ -217,15 +218,25 @@ def resume(client: "AdminClient") -> None:
     actions.set_pause(client, paused=False)
 
 
-def reload(client: "AdminClient") -> None:
+def reload(
+    client: "AdminClient",
+    timeout: Timeout = None,
+    force: Force = False,
+    no_wait: NoWait = False,
+    max_wait: MaxWait = None,
+) -> None:
     """Put changed settings, keys and certificates in force.
+
+    Engines whose command has changed are replaced as by `restart --all`, and this waits for them. If a new
+    one does not start, Lifeline goes back to the last command that served, and this fails.
 
     \b
     lifeline check -c lifeline.yaml && lifeline reload
     """
     from proxy.cli import actions
+    from proxy.cli.waiting import Patience
 
-    actions.reload(client)
+    actions.reload(client, timeout, Patience(no_wait, max_wait), force=force)
 
 
 def quarantine(

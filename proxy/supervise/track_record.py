@@ -12,6 +12,7 @@ from proxy.supervise.policy import History, Plan, explain_failure, has_failed, p
 
 class TrackRecord:
     def __init__(self, backend: Backend, settings: RestartSettings) -> None:
+        self.can_roll_back = False  # Its command has yet to serve, and an earlier one is at hand.
         self._backend = backend
         self._settings = settings
         self._fallbacks = Fallbacks(settings.fallbacks if backend.supervised else {})
@@ -19,7 +20,7 @@ class TrackRecord:
         self._served_at: float | None = None
 
     def note_serving(self) -> None:
-        self._served_at = monotonic()
+        self._served_at, self.can_roll_back = monotonic(), False
         self._fallbacks.note_serving()
 
     def note_planned_end(self) -> None:
@@ -38,10 +39,17 @@ class TrackRecord:
         self._backend.fallbacks = self._fallbacks.in_force
         return changes
 
+    def carry_on(self, earlier: "TrackRecord") -> None:
+        """For a backend that returns to a command that has served, with the fallbacks that it had."""
+        self._fallbacks, self._history = earlier._fallbacks, History(ever_served=True)
+        self._backend.fallbacks = self._fallbacks.in_force
+
     def forget_failures(self) -> None:
         self._history = History(self._history.ever_served)
 
     def plan(self, *, hopeless: bool) -> Plan:
+        if self.can_roll_back:  # `failed` would end the requests that are held for it.
+            return Plan(self._settings.backoff)
         return plan_restart(self._history, self._settings, random.random(), hopeless=hopeless)
 
     def explain_failure(self, last_ending: str, diagnosis: Diagnosis | None) -> str:

@@ -156,6 +156,19 @@ async def test_restarting_all_stops_if_a_new_engine_dies(stage):
     await proxy.await_state("ready")
 
 
+async def test_restarting_all_leaves_the_only_replica_that_serves(stage):
+    proxy = await stage.run(replicas=2)
+    operator = Operator(proxy)
+    await operator.post("/backends/replica-1/drain")
+    restart = await operator.restart()
+    assert [(step["backend"], step["state"]) for step in restart["steps"]] == [
+        ("replica-1", "done"),
+        ("replica-0", "failed"),
+    ]
+    assert ("replica-1 is drained" in restart["detail"], proxy.history("replica-0")) == (True, ["ready"])
+    assert (await operator.restart("replica-0"))["state"] == "done"
+
+
 async def test_a_restart_that_would_lose_a_request_needs_force(stage):
     proxy = await stage.run("--token-delay", 0.02, hold={"timeout": 0})
     operator = Operator(proxy)

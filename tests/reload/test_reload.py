@@ -11,12 +11,14 @@ import pytest
 import yaml
 
 from tests.admin.client import Operator
+from tests.admin.test_restarts import begin
 from tests.failures.clients import HELLO, await_running, post
 from tests.harness.forks import through_stand_in
 from tests.harness.processes import LIFELINE, SIMULATE, Proxy
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
-from tests.supervise.support import await_life, script
+from tests.resume.asks import USAGE
+from tests.supervise.support import QUICK, await_life, script
 
 ENDLESS = HELLO | {"max_tokens": 400, "ignore_eos": True}
 
@@ -136,6 +138,55 @@ async def test_a_bad_file_changes_nothing_and_says_why(stage):
     ] == ["retry"]
 
 
+async def test_an_emptied_or_deleted_key_file_revokes_its_key_and_blocks_nothing(stage, tmp_path):
+    files = {name: tmp_path / name for name in ("ann", "bob", "cat")}
+    for name, path in files.items():
+        path.write_text(f"{name}-key")
+    keys = [{"name": name, "file": str(path)} for name, path in files.items()]
+    proxy = await stage.serve(await stage.simulator(), access={"keys": keys})
+    operator = Operator(proxy)
+
+    async def statuses():
+        headers = [*(bearer(f"{name}-key") for name in files), bearer(""), {}]
+        return [(await post(proxy, headers=each)).status for each in headers]
+
+    assert (await proxy.reloading(lambda: files["ann"].write_text("")))["event"] == "reloaded"
+    assert await statuses() == [401, 200, 200, 401, 401]
+    files["bob"].unlink()
+    assert (await operator.reload(hold={"grace": 3}))["changed"] == ["hold"]
+    assert await statuses() == [401, 401, 200, 401, 401]
+    files["cat"].write_text("# Gone\n")
+    await operator.reload(expect=422, hold={"grace": "soon"})
+    assert await statuses() == [401] * 5
+    assert len((await operator.reload(hold={}))["warnings"]) == 3
+    assert await statuses() == [401] * 5
+    files["bob"].write_text("bob-key")
+    await operator.reload()
+    assert await statuses() == [401, 200, 401, 401, 401]
+
+
+async def test_an_edit_to_vllms_file_stops_nothing_and_counts_from_the_next_start(stage, tmp_path):
+    (path := tmp_path / "vllm.yaml").write_text("api-key: first-key\n")
+    engine = shlex.join(through_stand_in([*SIMULATE, "--token-delay", "0.002"], 0.1))
+    key = f"$(tail -n 1 {path} | cut -d ' ' -f 2)"
+    vllm = script(tmp_path / "vllm", f'shift 4\nexec {engine} --api-key {key} "$@"')
+    access = {"lend_backend_keys": True}  # So a request shows which key Lifeline holds.
+    proxy = await stage.lifeline(
+        "run", "--", vllm, "serve", "m", "--config", path, access=access, restart=QUICK
+    )
+    operator = Operator(proxy)
+
+    failure = await proxy.reloading(lambda: path.write_text("api-key: [first-key\n"))
+    assert "vllm.yaml:2: not valid YAML" in failure["reason"]
+    assert "vllm.yaml:2" in (await operator.restart("replica-0"))["detail"]
+    await proxy.reloading(lambda: path.write_text("api-key: first-key\napi-key: second-key\n"))
+    assert "more than once" in (await operator.get("/status"))["last_reload"]["warnings"][0]
+    assert ((await post(proxy)).status, proxy.history("replica-0")) == (200, ["ready"])
+
+    assert (await operator.restart("replica-0"))["state"] == "done"
+    assert (await post(proxy)).status == 200
+
+
 async def test_the_hang_up_of_its_terminal_is_no_reload(stage):
     window, terminal = os.openpty()
     run = [*LIFELINE, "run", "--port", "0", "--admin-port", "0", "--", *through_stand_in(SIMULATE, 0)]
@@ -180,15 +231,68 @@ async def test_engines_whose_command_has_changed_are_replaced_in_turn(parent):
     assert not parent.incidents()
 
 
-async def test_a_command_that_does_not_start_replaces_only_one_and_can_be_mended(parent):
-    survivor = parent.engine("b")["pid"]
+async def test_a_command_that_does_not_start_is_tried_on_only_one_and_can_be_mended(parent):
+    survivor, operator = parent.engine("b")["pid"], Operator(parent)
     async with traffic(parent):
         await parent.reconfigure(backends=children("--fail-start"))
-        await parent.await_state("failed", "a")
-        await eventually(lambda: "failed" in parent.history("a"))
-        await parent.reconfigure(backends=children())
-        await await_backends(parent, "a", "b")
-    assert parent.engine("b")["pid"] == survivor
+        await eventually(lambda: parent.logs("operator's restart ended"))
+        assert await parent.states() == {"a": "ready", "b": "ready"}
+        assert (await operator.get("/status"))["last_reload"]["outdated"] == ["a", "b"]
+        assert await parent.metric("lifeline_last_reload_successful") == 0
+        await parent.reconfigure(hold={"grace": 3})  # It is no reason for another try.
+        assert (await operator.get("/status"))["last_reload"]["restart"] is None
+        mended = await operator.reload(backends=children())
+    assert (mended["restart"], mended["outdated"]) == (None, [])
+    assert await parent.metric("lifeline_last_reload_successful") == 1
+    assert (parent.engine("b")["pid"], len(parent.logs("engine started"))) == (survivor, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "restart"), [("a", {"max_failed_starts": 1}), ("renamed", {"mode": "observe"})]
+)
+async def test_the_only_replica_goes_back_to_the_last_command_that_served(stage, name, restart):
+    proxy = await stage.lifeline("serve", backends=children()[:1], restart=QUICK | restart, hold={"grace": 0})
+
+    async def lifeline(*arguments):
+        child = stage.spawn([*LIFELINE, *arguments, "--admin-url", proxy.admin_url], fork=True)
+        return await child.await_exit(), " ".join(child.output.split())
+
+    settings = yaml.safe_load(proxy.settings_path.read_text())
+    settings["backends"] = [children("--max-num-sqs", "9")[0] | {"name": name}]
+    async with traffic(proxy):
+        proxy.settings_path.write_text(yaml.safe_dump(settings))
+        code, said = await lifeline("reload")
+        assert (code, "a is back on the last command that served" in said) == (1, True), said
+        assert await proxy.states() == {"a": "ready"}
+    assert proxy.logs("the new command did not start; going back to the last one that served")
+    assert "a is back on the last command that served" in (await lifeline("status"))[1]
+
+
+async def test_a_stream_outlasts_a_new_command_that_cannot_be_launched(stage, tmp_path):
+    proxy = await stage.lifeline(
+        "serve", backends=children()[:1], restart=QUICK, routing={"drain_timeout": 0}
+    )
+    await proxy.await_features(1)
+    (program := script(tmp_path / "engine", "")).write_text("#!/missing/python\n")
+    stream = await begin(stage, proxy, ENDLESS | {"max_tokens": 150} | USAGE)
+    await Operator(proxy).reload(backends=[{"name": "a", "command": [str(program)]}])
+    assert ((await stream).error, (await stream).tokens) == (None, 150)
+    assert await proxy.metric("lifeline_resumes_total", outcome="ok") == 1
+
+
+async def test_a_changed_command_gets_the_guards_of_a_restart_and_gives_way_to_a_later_one(stage):
+    proxy = await stage.lifeline("serve", backends=children()[:1], restart=QUICK, hold={"timeout": 0})
+    operator, slow = Operator(proxy), children("--startup-delay", "600")[:1]
+    refused = await operator.await_restart({"id": (await operator.reload(backends=slow))["restart"]})
+    assert ("hold.timeout" in refused["detail"], proxy.history("a")) == (True, ["ready"])
+
+    forced = await operator.post("/reload", {"force": True})
+    await eventually(lambda: len(proxy.logs("engine started")) == 2)
+    later = await operator.reload(backends=children("--fail-start")[:1])
+    assert (await operator.get(f"/restarts/{forced['restart']}"))["state"] == "cancelled"
+    await eventually(lambda: len(proxy.logs("engine started")) >= 3)
+    await operator.call("DELETE", f"/restarts/{later['restart']}")
+    await await_life(proxy, 2, "a")  # Even so it goes back, and past the command that never served.
 
 
 async def test_a_command_that_cannot_be_run_is_refused_and_stops_nothing(stage, tmp_path):
@@ -212,28 +316,19 @@ async def test_a_command_that_cannot_be_run_is_refused_and_stops_nothing(stage, 
     assert proxy.history("a") == ["ready"]
 
 
-async def test_a_launch_that_fails_leaves_its_backend_failed_and_the_other_on_its_old_command(
-    parent, tmp_path
-):
+async def test_a_launch_that_fails_is_undone_and_is_tried_again_on_request(parent, tmp_path):
     operator, program = Operator(parent), script(tmp_path / "engine", "")
     program.write_text("#!/missing/python\n")
-    backends = [{"name": name, "command": [str(program)]} for name in "ab"]
-    await operator.reload(backends=backends)
-    failed = await operator.await_backend("a", lambda backend: backend["state"] == "failed")
-    assert "/missing/python" in failed["reason"]
-
-    await operator.reload(hold={"grace": 3})
-    await operator.reload(backends=[backend | {"env": {"EDITED": "1"}} for backend in backends])
-    await eventually(lambda: parent.history("a").count("failed") == 2)
+    reloaded = await operator.reload(backends=[{"name": name, "command": [str(program)]} for name in "ab"])
+    assert "/missing/python" in (await operator.await_restart({"id": reloaded["restart"]}))["detail"]
     assert parent.history("b") == ["ready"]
     await parent.simulator("b").fault("exit")
     await await_life(parent, 2, "b")
-    assert await parent.states() == {"a": "failed", "b": "ready"}
+    assert await parent.states() == {"a": "ready", "b": "ready"}
 
     script(program, f'exec {shlex.join(children()[0]["command"])} "$@"')
-    await operator.post("/backends/a/reset")
+    assert (await operator.await_restart({"id": (await operator.reload())["restart"]}))["state"] == "done"
     await await_life(parent, 3, "b")
-    await await_backends(parent, "a", "b")
 
 
 async def test_engines_keep_their_numbers_and_drains_and_are_renamed_in_turn(stage):
@@ -255,9 +350,22 @@ async def test_engines_keep_their_numbers_and_drains_and_are_renamed_in_turn(sta
     assert await await_engines(b="ready", c="ready") == {"b": "1", "c": "0"}
 
     await operator.post("/backends/b/drain")
-    await operator.reload(backends=numbered("x") + numbered("y", MODEL="other"))
-    assert await await_engines(x="draining", y="ready") == {"x": "1", "y": "0"}
-    events = [line["event"] for line in proxy.logs() if line.get("backend") in ("x", "y")]
+    reloaded = await operator.reload(backends=numbered("y", MODEL="other") + numbered("x", EDITED="1"))
+    assert "x is drained" in (await operator.await_restart({"id": reloaded["restart"]}))["detail"]
+    assert await await_engines(x="draining", c="ready") == {"x": "1", "c": "0"}
+    await operator.post("/backends/x/undrain")
+    await operator.reload()
+    assert await await_engines(x="ready", y="ready") == {"x": "1", "y": "0"}
+
+
+async def test_engines_that_are_renamed_and_edited_at_once_are_replaced_in_turn(parent):
+    edited = children("--max-num-seqs", "9")
+    async with traffic(parent):
+        await parent.reconfigure(
+            backends=[each | {"name": name} for each, name in zip(edited, "xy", strict=True)]
+        )
+        await await_backends(parent, "x", "y")
+    events = [line["event"] for line in parent.logs() if line.get("backend") in ("x", "y")]
     assert [event for event in events if event in ("backend joined", "backend ready")] == [
         "backend joined",
         "backend ready",

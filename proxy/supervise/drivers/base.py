@@ -47,6 +47,9 @@ class Driver(ABC):
         """Why a dead engine must be left alone for now. `Fleet.changed` fires when that may have changed."""
         return None
 
+    async def check(self) -> None:  # noqa: B027
+        """Raises DriverError if a new engine is known not to start, so that a working one is not stopped."""
+
     async def launch(self) -> None:  # noqa: B027
         """The first start, for a driver that owns its engine. Raises DriverError."""
 

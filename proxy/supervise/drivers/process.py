@@ -3,12 +3,12 @@
 import asyncio
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
 
 from structlog.typing import FilteringBoundLogger
 
-from proxy.config import BackendSettings, RestartSettings
+from proxy.config import BackendSettings, ConfigError, RestartSettings
 from proxy.fleet.backend import Backend
 from proxy.fleet.fleet import Fleet
 from proxy.supervise.command_line import CommandLine
@@ -19,7 +19,7 @@ from proxy.supervise.ports import LOOPBACK, is_taken, reserve_port, wait_until_f
 from proxy.supervise.process import CannotStartError, EngineProcess, ShortageError, describe_exit
 from proxy.supervise.triton import TritonCache
 
-PORT_PATIENCE = 10.0
+PORT_PATIENCE = CHECK_TIMEOUT = 10.0
 
 
 class ProcessDriver(Driver):
@@ -34,6 +34,7 @@ class ProcessDriver(Driver):
         settings: RestartSettings,
         output: EngineOutput,
         cache: TritonCache,
+        on_launch: Callable[[CommandLine], None],
         log: FilteringBoundLogger,
     ) -> None:
         super().__init__()
@@ -44,6 +45,7 @@ class ProcessDriver(Driver):
         self._settings = settings
         self._output = output
         self._cache = cache
+        self._on_launch = on_launch
         self._log = log
         self._process: EngineProcess | None = None
         self._port_claim: socket.socket | None = None
@@ -52,15 +54,22 @@ class ProcessDriver(Driver):
     def pid(self) -> int | None:
         return self._process.pid if self._process and not self._process.has_ended else None
 
-    async def launch(self, port_patience: float = 0) -> None:
-        port = await self._claim_port(port_patience)
-        command = CommandLine(self._engine.command or (), self._engine.env, self._engine.cwd)
-        apply_fallbacks(command, [self._settings.fallbacks[cause] for cause in self._backend.fallbacks])
-        argv, env = command.render(port, self._replica, move=self._engine.url is None)
-        # Python buffers output to a pipe, and would take a crash's last words with it.
-        env = {"PYTHONUNBUFFERED": "1", **os.environ, **env, **await self._cache_variables(command)}
+    async def check(self) -> None:
+        command = self._command(urlsplit(self._backend.url).port or 0)
         try:
-            self._process = await EngineProcess.start(argv, env, self._engine.cwd, self._output.take)
+            async with asyncio.timeout(CHECK_TIMEOUT):
+                await asyncio.to_thread(command.check_runnable, os.environ)
+                await asyncio.to_thread(command.check_serves_http)
+        except (ConfigError, TimeoutError) as error:
+            raise HopelessError(str(error) or "its files were not read in time.") from None
+
+    async def launch(self, port_patience: float = 0) -> None:
+        command = self._command(await self._claim_port(port_patience))
+        self._on_launch(command)
+        # Python buffers output to a pipe, and would take a crash's last words with it.
+        env = {"PYTHONUNBUFFERED": "1", **os.environ, **command.env, **await self._cache_variables(command)}
+        try:
+            self._process = await EngineProcess.start(command.argv, env, self._engine.cwd, self._output.take)
         except ShortageError as error:
             # Not hopeless: clients can use up descriptors, and must not make an engine `failed`.
             raise DriverError(str(error)) from None
@@ -78,6 +87,12 @@ class ProcessDriver(Driver):
         self._cache.release()
         if self._port_claim is not None:
             self._port_claim.close()
+
+    def _command(self, port: int) -> CommandLine:
+        engine = self._engine
+        command = CommandLine(engine.command or (), engine.env, engine.cwd)
+        apply_fallbacks(command, [self._settings.fallbacks[cause] for cause in self._backend.fallbacks])
+        return CommandLine(*command.render(port, self._replica, move=engine.url is None), engine.cwd)
 
     async def _clear(self, order: Order) -> None:
         if self._process is None:
