@@ -67,7 +67,8 @@ class Lifeline:
         logger = logs.library_logger()
         front = Front(live, path.gateway.handle, PATHS)
         self.main = Listener(self._handle_main_port, logger, live, lambda: live.credentials.tls, front)
-        self.admin = Listener(build_admin_port(self.parts), logger, live, lambda: live.credentials.admin_tls)
+        admin_port = build_admin_port(self.parts, self._lineup)
+        self.admin = Listener(admin_port, logger, live, lambda: live.credentials.admin_tls)
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
         self._has_terminal = os.isatty(2)
 

@@ -150,6 +150,10 @@ def _fleet_notes(status: Json) -> Iterator[str]:
         yield f"Reloaded {since(reload['at'], now)} ago." + (
             waiting and f" Waiting for a restart: {waiting}."
         )
+        yield from (f"Warning: {warning}." for warning in reload["warnings"])
+    if reload and reload["outdated"]:
+        names = ", ".join(reload["outdated"])
+        yield f"The new settings are not in force for {names}. Mend them, or run `lifeline reload` again."
 
 
 def _backend_notes(status: Json) -> Iterator[RenderableType]:

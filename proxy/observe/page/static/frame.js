@@ -70,6 +70,9 @@ export function notices() {
         "stale",
         `These settings change only when Lifeline itself restarts: ${reload.needs_restart.join(", ")}.`,
       ),
+    reload?.warnings.map((warning, index) => warn(`reload-${index}`, `${warning}.`)),
+    reload?.outdated.length > 0 &&
+      warn("outdated", `The new settings are not in force for ${names(reload.outdated)}.`),
     degraded.length > 0 && warn("fallbacks", `Running with fallback settings: ${names(degraded)}.`),
     restarts.map(restartNotice),
   ];
@@ -94,7 +97,9 @@ function failedRestartNotice({ id, steps, detail, ended_at: endedAt }) {
     changed();
   };
   const stuck = steps.find((step) => step.state === "failed" && step.detail.includes("force"));
-  const force = stuck && button("Force it", () => actions.forceRestart(stuck.backend));
+  // A plain restart would not apply the new settings that such a backend is waiting for.
+  const mayForce = stuck && !store.status.last_reload?.outdated.includes(stuck.backend);
+  const force = mayForce && button("Force it", () => actions.forceRestart(stuck.backend));
   return notice(id, "bad", "stop", `${detail} That was ${ago(endedAt)}.`, force, button("Dismiss", dismiss));
 }
 
