@@ -13,6 +13,7 @@ from proxy.admin.replies import Code, RefusalError
 from proxy.admin.shapes import Restart, RestartOrder, RestartStep, now
 from proxy.fleet.backend import Backend
 from proxy.fleet.engine_client import EngineClient
+from proxy.fleet.isolation import contained
 from proxy.fleet.state import State
 from proxy.observe.logs import Logs
 
@@ -138,8 +139,14 @@ class Restarts:
         self._runs[run.report.id] = run
         for name in [name for name, each in self._runs.items() if each.report.ended_at][:-REMEMBERED]:
             del self._runs[name]
-        run.task = self._tasks.create_task(self._carry_out(run))
+        run.task = self._tasks.create_task(self._see_through(run))
         return run.report
+
+    async def _see_through(self, run: _Run) -> None:
+        with contained():
+            await self._carry_out(run)
+        if run.report.ended_at is None:
+            self._end(run, "failed", "The restart stopped at a bug in Lifeline. Its log has the details.")
 
     async def _carry_out(self, run: _Run) -> None:
         replaced: dict[Backend, int] = {}  # With the count of deaths at which each began to serve.

@@ -8,6 +8,7 @@ from time import monotonic
 from proxy.app.parts import Parts
 from proxy.app.roster import Member
 from proxy.fleet.backend import Backend, Change, Drain
+from proxy.fleet.isolation import keep_running
 from proxy.fleet.pulse import Pulse
 from proxy.fleet.state import DOWN, State
 from proxy.kube.api import Api
@@ -49,7 +50,7 @@ class Discovery:
             while True:
                 await self._arrival.until(lambda: self._newcomers, REVIEW_EVERY)
                 while self._newcomers:
-                    group.create_task(self._newcomers.pop().engine.run())
+                    group.create_task(keep_running(self._newcomers.pop().engine.run))
                 # Time alone ends a driver's objection.
                 if any(seat.driver and backend.state in DOWN for backend, seat in self._seats.items()):
                     self._parts.fleet.changed.fire()
@@ -108,7 +109,7 @@ class Discovery:
         backend = seat.member.backend
         if driver is None:
             seat.engine = self._engine(backend, pod)
-        backend.identity = f"{pod.name}/{pod.uid}"
+        backend.identity, backend.command = f"{pod.name}/{pod.uid}", pod.command
         backend.reason = "no answer yet" if pod.url else "its pod has no address yet"
         backend.expected_models = backend.expected_models or self._models_of_siblings(pod)
         self._events.place(backend, PodName(pod.name, pod.uid))

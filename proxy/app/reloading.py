@@ -10,6 +10,7 @@ from pathlib import Path
 from proxy.app.lineup import check_new_commands
 from proxy.config import ConfigError, Live, Settings
 from proxy.config.credentials import Credentials, files_behind, load_credentials, without_revoked_keys
+from proxy.fleet.isolation import notify
 from proxy.fleet.pulse import Pulse
 from proxy.observe.logs import Logs
 from proxy.observe.metrics import Metrics
@@ -142,8 +143,7 @@ class Reloader:
         live.settings, live.credentials = settings, credentials
         for secret in credentials.secrets:
             self._logs.keep_secret(secret)
-        for listener in (prepare, *self.listeners):
-            listener()
+        notify((prepare, *self.listeners))
         needs_restart = [name for name, value in read if value != getattr(started_with, name)]
         return Reload(changed, needs_restart, [*map(self._logs.redact, warnings)])
 

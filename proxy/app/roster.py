@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,6 +13,7 @@ from proxy.diagnose.store import default_state_dir
 from proxy.fleet.backend import Backend, Drain
 from proxy.fleet.engine_client import EngineClient
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.isolation import contained, keep_running
 from proxy.fleet.monitor import Monitor
 from proxy.fleet.state import State
 from proxy.observe.logs import Logs
@@ -154,15 +155,11 @@ class Roster:
         while member.successor_of:
             await member.successor_of.pop().has_left.wait()
         if Drain.LEAVING not in backend.drains:
-            launch_error = None
-            try:
-                await self._launch(member)
-            except DriverError as error:
-                launch_error = error
-            await self._attend(member, launch_error)
+            await keep_running(partial(self._attend, member))
         backend.move(State.DRAINING, "it is leaving the fleet")
         if member.supervisor:
-            await member.supervisor.close()
+            with contained():
+                await member.supervisor.close()
         del self.members[backend]
         self._fleet.remove(backend)
         member.has_left.set()
@@ -172,15 +169,20 @@ class Roster:
             await member.supervisor.launch()
         member.is_launched = True
 
-    async def _attend(self, member: Member, launch_error: DriverError | None) -> None:
-        backend = member.backend
+    async def _attend(self, member: Member) -> None:
+        backend, launch_errors = member.backend, []
+        try:
+            await self._launch(member)
+        except DriverError as error:
+            launch_errors.append(error)
         monitor = Monitor(backend, self._fleet, self._client, self._live.settings.health, self._logs.log)
+        jobs: list[Callable[[], Awaitable[None]]] = [monitor.run]
+        if supervisor := member.supervisor:  # Only its first run is told of the failed launch.
+            jobs.append(lambda: supervisor.run(launch_errors.pop() if launch_errors else None))
+        if member.source:
+            jobs.append(partial(keep_following, member.source, member.log))
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(monitor.run())]
-            if member.supervisor:
-                tasks.append(group.create_task(member.supervisor.run(launch_error)))
-            if member.source:
-                tasks.append(group.create_task(keep_following(member.source, member.log)))
+            tasks = [group.create_task(keep_running(job)) for job in jobs]
             # The monitor goes on meanwhile, so a request that hangs here still ends.
             await backend.news.until(lambda: Drain.LEAVING in backend.drains and not backend.leases, None)
             for task in tasks:

@@ -1,5 +1,6 @@
 """Reads and rewrites an engine's command line, the way vLLM's own parser would read it."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -89,6 +90,10 @@ class CommandLine:
         """All that an engine started now would accept."""
         keys = self.values("--api-key") or [self.variable("VLLM_API_KEY", inherited) or ""]
         return [key for key in keys if key not in _UNSET]
+
+    def digest(self) -> str:
+        """It changes with the arguments, the variables and vLLM's file."""
+        return hashlib.sha256(ascii((self.argv, self.env, self._cwd, self._file.words)).encode()).hexdigest()
 
     def warnings(self) -> list[str]:
         """What vLLM accepts, but was hardly meant."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 
 from proxy.fleet.backend import Backend
+from proxy.fleet.isolation import contained
 from proxy.supervise.witness import Witness
 
 MAX_LINE = 16 * 1024
@@ -56,13 +57,15 @@ class LineReader(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         started = monotonic()
-        self._lines.feed(data)
+        with contained():  # An exception would close the pipe, and the engine would die of that.
+            self._lines.feed(data)
         if monotonic() - started > LONGEST_READ:
             self._pipe.pause_reading()
             asyncio.get_running_loop().call_later(REST, self._resume)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._lines.end()
+        with contained():
+            self._lines.end()
         self.ended.set()
 
     def _resume(self) -> None:

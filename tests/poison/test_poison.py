@@ -6,10 +6,11 @@ import subprocess
 
 import pytest
 
-from tests.harness.processes import LIFELINE, clean_environment
+from tests.harness.forks import through_stand_in
+from tests.harness.processes import LIFELINE, SIMULATE, clean_environment
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
-from tests.poison.cast import ASSERT, POISON, Bystanders, deaths, fragile, refusal
+from tests.poison.cast import ASSERT, POISON, Bystanders, deaths, fragile, post, refusal
 from tests.resume.asks import chat
 from tests.sidecar.talk import HOP
 
@@ -194,3 +195,19 @@ async def test_a_suspect_that_waits_too_long_goes_untried(stage):
     await doomed.fault("crash")
     assert [heard.error for heard in await streams] == [None] * 6
     assert await proxy.metric("lifeline_suspects_total", verdict="untried") == 3
+
+
+async def test_a_verdict_ends_when_the_engines_command_changes_and_not_at_a_restart(stage):
+    def backends(*flags):
+        command = through_stand_in([*SIMULATE, *map(str, flags), "--port", "{port}"], 0.1)
+        return [{"name": "only", "command": command}]
+
+    proxy = await stage.lifeline("serve", backends=backends(*fragile()))
+    assert (await refusal(stage.openai(proxy), **POISON)).code == "request_quarantined"
+    await proxy.await_state("ready")
+    assert (await post(stage, proxy, POISON))[0] == 422
+
+    await proxy.reconfigure(backends=backends())
+
+    await proxy.await_metric("lifeline_quarantined_requests", 0)
+    assert (await post(stage, proxy, POISON))[0] == 200

@@ -37,6 +37,7 @@ def late(events):
         ([strike(), strike()], 1, True),
         ([strike(), strike()], 2, False),
         ([strike(), strike(), strike()], 2, True),
+        ([strike(), strike(), strike()], 7, False),
         ([strike(0.1), strike(1), strike(0.1)], 2, False),
         ([strike(0.1), strike(1), strike(0.1), strike(1)], 2, True),
         ([killed(0.1), killed(0.1)], 0, True),

@@ -32,7 +32,8 @@ class Deaths:
 
     def observe(self, backend: Backend) -> None:
         """Copies what is known of its latest death, before its next run replaces that."""
-        self.of(backend, backend.deaths).diagnosis = backend.diagnosis
+        running = self.of(backend, backend.deaths)
+        running.command, running.diagnosis = backend.command, backend.diagnosis
         if not backend.deaths:
             return
         death = self.of(backend, backend.deaths - 1)

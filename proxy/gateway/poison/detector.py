@@ -104,11 +104,12 @@ class PoisonDetector:
             return False
         suspect.backend = backend
         # An engine that was dead or frozen already must not count against it.
-        since, asked_at = monotonic() - LOG_LAG, backend.evidence.canary_pending_since or monotonic()
-        patience = HANG_PROOF_WAIT if strike.manner is Manner.HUNG else asked_at + LOG_LAG - monotonic()
+        now, is_hang = monotonic(), strike.manner is Manner.HUNG
+        since, asked_at = now if is_hang else now - LOG_LAG, backend.evidence.canary_pending_since or now
+        patience = HANG_PROOF_WAIT if is_hang else asked_at + LOG_LAG - now
         await backend.news.until(lambda: backend.liveness_since(since), patience)
         found = backend.liveness_since(since)
-        call.went_to_broken_engine = found is Liveness.FAILING or (not found and strike.manner is Manner.HUNG)
+        call.went_to_broken_engine = found is Liveness.FAILING or (is_hang and found is None)
         return backend in call.fit_backends()
 
     def note_sending(self, call: Call) -> None:

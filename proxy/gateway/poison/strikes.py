@@ -13,6 +13,7 @@ from proxy.gateway.call import Call
 EVENTS_TO_PASS = 3  # A request can survive its prefill and kill the engine in its first step of decoding.
 HEAD_START = 0.4
 AT_ONCE = 0.5  # A SIGKILL comes from outside, so it points to a request only if it follows this closely.
+MANY_DEATHS = 6
 LIVES = (Liveness.ALIVE, Liveness.UNPROVEN)
 
 
@@ -131,9 +132,10 @@ def accuse(death: Death, recent_deaths: Collection[Death]) -> None:
 def is_enough(strikes: list[Strike], recent_deaths: Collection[Death], *, is_alone: bool) -> bool:
     first, last = strikes[0], strikes[-1]
     is_from_outside = last.manner is Manner.KILLED and any(strike.age > AT_ONCE for strike in strikes)
-    others_died = len(set(recent_deaths) - {strike.death for strike in strikes}) > 1
-    if others_died or is_from_outside:  # Then two deaths under one request may well be chance.
-        return len(strikes) > 3 or (len(strikes) == 3 and all(map(last.is_at_same_point, strikes)))
+    others_died = len(set(recent_deaths) - {strike.death for strike in strikes})
+    if others_died > 1 or is_from_outside:  # Then two deaths under one request may well be chance.
+        is_telling = others_died <= MANY_DEATHS and all(map(last.is_at_same_point, strikes))
+        return len(strikes) >= (3 if is_telling else 4)
     # The others came after its head start, so a death that they caused would have come later.
     is_in_time = is_alone or last.age < first.age + HEAD_START / 2
     return len(strikes) > 2 or (first.is_early and last.is_early and is_in_time)

@@ -66,6 +66,7 @@ class ProcessDriver(Driver):
     async def launch(self, port_patience: float = 0) -> None:
         command = self._command(await self._claim_port(port_patience))
         self._on_launch(command)
+        self._backend.command = self._command(0).digest()
         # Python buffers output to a pipe, and would take a crash's last words with it.
         env = {"PYTHONUNBUFFERED": "1", **os.environ, **command.env, **await self._cache_variables(command)}
         try:
@@ -78,7 +79,8 @@ class ProcessDriver(Driver):
         self._log.info("engine started", pid=self._process.pid, url=self._backend.url)
 
     async def watch(self) -> Exit:
-        assert self._process is not None
+        if self._process is None:  # Its supervisor failed between a stop and a start.
+            return Exit("it is not running")
         code = await self._process.wait()
         return Exit(describe_exit(code), code)
 

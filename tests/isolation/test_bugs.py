@@ -1,0 +1,79 @@
+"""A bug in one of Lifeline's jobs or listeners stops neither a request nor an engine."""
+
+import sys
+
+import pytest
+
+from tests.admin.client import Operator
+from tests.harness.forks import through_stand_in
+from tests.harness.processes import SIMULATE, Proxy
+from tests.harness.streams import CHAT, hear
+from tests.harness.waiting import eventually
+from tests.resume.asks import chat
+
+ALWAYS = 10**9
+
+
+@pytest.fixture
+async def with_bugs(stage):
+    async def start(*bugs, **variables):
+        argv = [sys.executable, "-m", "tests.isolation.buggy", "run", "--port", "0", "--admin-port", "0"]
+        engine = through_stand_in([*SIMULATE, "--token-delay", "0.002"], 0.1)
+        env = {"LIFELINE_TEST_BUGS": " ".join(bugs), "LIFELINE_HOST": "127.0.0.1"} | variables
+        proxy = stage.spawn([*argv, "--", *engine], Proxy, env=env)
+        await proxy.await_listening()
+        await proxy.await_state("ready")
+        return proxy
+
+    yield start
+    for child in stage.children:
+        child.kill()
+        child.log_path.write_text(child.output.replace("internal error", "planted error"))
+
+
+async def test_jobs_start_again_and_the_engine_is_left_alone(stage, with_bugs):
+    jobs = [
+        "proxy.app.reloading:Reloader.run",
+        "proxy.app.lineup:Lineup.run",
+        "proxy.app.roster:Roster.run",
+        "proxy.fleet.directory:Directory.run",
+        "proxy.fleet.monitor:Monitor.run",
+        "proxy.observe.archive:Archive.run",
+        "proxy.supervise.supervisor:Supervisor.run",
+        "proxy.supervise.output:EngineOutput.take",
+    ]
+    proxy = await with_bugs(*jobs)
+    await proxy.await_metric("lifeline_internal_errors_total", len(jobs))
+    assert {line["error"] for line in proxy.logs("internal error")} == {"ZeroDivisionError"}
+    assert (await hear(stage.http, proxy, CHAT, chat())).text
+    assert len(proxy.logs("engine started")) == 1
+
+    await proxy.simulator("replica-0").fault("die", after_tokens=5)
+    assert (await hear(stage.http, proxy, CHAT, chat())).error is None
+    assert await proxy.await_incident()
+
+
+async def test_a_death_is_survived_although_its_listeners_fail_and_its_restart_does_once(stage, with_bugs):
+    proxy = await with_bugs(
+        f"proxy.observe.coroner:Coroner._inquest*{ALWAYS}",
+        f"proxy.observe.metrics:Metrics.record_change*{ALWAYS}",
+        "proxy.supervise.drivers.process:ProcessDriver._restart",
+    )
+    whole = await hear(stage.http, proxy, CHAT, chat())
+    await proxy.simulator("replica-0").fault("die", after_tokens=5)
+    assert await hear(stage.http, proxy, CHAT, chat()) == whole
+    assert len(proxy.logs("engine started")) == 2
+
+
+async def test_a_canary_that_cannot_be_sent_does_not_pass_for_a_hang(with_bugs):
+    quick = {f"LIFELINE_HEALTH__{name}": "0.2" for name in ("HUNG_AFTER", "CANARY_INTERVAL")}
+    proxy = await with_bugs(f"proxy.fleet.probes:Probes.canary*{ALWAYS}", **quick)
+    await eventually(lambda: len(proxy.logs("internal error")) > 12)
+    assert "dead" not in proxy.history("replica-0")
+
+
+async def test_an_operators_restart_that_meets_a_bug_ends_and_leaves_no_drain(with_bugs):
+    proxy = await with_bugs("proxy.admin.replacement:Replacement.replace")
+    operator = Operator(proxy)
+    outcomes = [(await operator.await_restart(await operator.post("/restarts")))["state"] for _ in range(2)]
+    assert outcomes == ["failed", "done"]
