@@ -8,15 +8,20 @@ import resource
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from aiohttp import web
 
+from proxy.app.acceptor import Acceptor
 from proxy.config import Live
 from proxy.config.values import authority
+from proxy.gateway.descriptors import Connections, Descriptors
 from proxy.gateway.front import Front, PlainConnection
+from proxy.gateway.incoming import Incoming
+from proxy.gateway.outbox import PIECE
 
 BACKLOG = 4096
 MAX_HEADER = 64 * 1024
@@ -65,16 +70,22 @@ class Listener:
         logger: logging.Logger,
         live: Live,
         tls: Callable[[], ssl.SSLContext | None],
+        descriptors: Descriptors,
+        connections: Connections,
         front: Front | None = None,
     ) -> None:
         self.host, self.port = "", 0
         self._live = live
         self._tls = tls
-        self._front = front
+        self._descriptors = descriptors
+        self._connections = connections
+        self._front = front and replace(front, handle=partial(self._handle_plain, front))
         self._logger = logger
-        self._listening: asyncio.Server | None = None
+        self._acceptors: list[Acceptor] = []
         # A client that leaves must stop its generation.
-        self._server = web.Server(handler, handler_cancellation=True)
+        self._server = web.Server(
+            lambda request: self._while_busy(request.transport, handler(request)), handler_cancellation=True
+        )
 
     @property
     def url(self) -> str:
@@ -82,37 +93,53 @@ class Listener:
 
     async def open(self, host: str, port: int) -> None:
         context = self._tls() and _NewestContext.of(self._tls)
-        patience = min(HANDSHAKE_TIMEOUT, self._live.settings.limits.idle_timeout) if context else None
-        listen = partial(
-            asyncio.get_running_loop().create_server,
-            self._accept if self._front is None else partial(PlainConnection, self._front, self._accept),
-            backlog=BACKLOG,
-            ssl=context,
-            ssl_handshake_timeout=patience,
-        )
         try:
-            if host == "::" and socket.has_dualstack_ipv6():
-                # vLLM on :: also takes IPv4 clients, which the event loop's own socket would refuse.
-                both = socket.create_server((host, port), family=socket.AF_INET6, dualstack_ipv6=True)
-                self._listening = await listen(sock=both)
-            else:
-                self._listening = await listen(host, port)
+            sockets = await _bind(host, port)
         except OSError as error:
             raise ListenError(host, port, error) from None
-        for listening in self._listening.sockets:  # Connections inherit these.
+        serve = partial(self._serve, context)
+        for listening in sockets:  # Connections inherit these.
             listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # The kernel would otherwise keep megabytes for each slow reader.
             with suppress(OSError):
                 listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT)
-        self.host, self.port = host, self._listening.sockets[0].getsockname()[1]
+            self._acceptors.append(Acceptor(listening, self._descriptors, self._connections, serve))
+        self.host, self.port = host, sockets[0].getsockname()[1]
 
     async def close(self) -> None:
-        if self._listening is not None:
-            self._listening.close()
+        while self._acceptors:
+            self._acceptors.pop().close()
         self._server.pre_shutdown()
         if self._front is not None:
             await self._front.close(CLOSE_TIMEOUT)
         await self._server.shutdown(CLOSE_TIMEOUT)
+
+    async def _serve(self, context: ssl.SSLContext | None, client: socket.socket) -> None:
+        patience = min(HANDSHAKE_TIMEOUT, self._live.settings.limits.idle_timeout) if context else None
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+            self._accept if self._front is None else partial(PlainConnection, self._front, self._accept),
+            client,
+            ssl=context,
+            ssl_handshake_timeout=patience,
+        )
+        if context and not transport.is_closing():  # TLS would keep eight times as much as TCP does.
+            transport.set_write_buffer_limits(PIECE)
+
+    def _handle_plain(self, front: Front, request: Incoming) -> Awaitable[web.StreamResponse]:
+        return self._while_busy(request.channel.transport, front.handle(request))
+
+    async def _while_busy(
+        self, transport: asyncio.Transport | None, handling: Awaitable[web.StreamResponse]
+    ) -> web.StreamResponse:
+        client = self._connections.find(transport)
+        if client is None:
+            return await handling
+        client.set_idle(False)
+        try:
+            return await handling
+        finally:
+            client.set_idle(True)
 
     def _accept(self) -> asyncio.Protocol:
         return web.RequestHandler(
@@ -125,6 +152,27 @@ class Listener:
             max_line_size=MAX_HEADER,
             max_field_size=MAX_HEADER,
         )
+
+
+async def _bind(host: str, port: int) -> list[socket.socket]:
+    found = await asyncio.get_running_loop().getaddrinfo(
+        host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+    )
+    families = {address: family for family, _, _, _, address in found}
+    # vLLM on :: also takes IPv4 clients.
+    both = host == "::" and socket.has_dualstack_ipv6()
+    sockets: list[socket.socket] = []
+    with ExitStack() as on_failure:
+        for address, family in families.items():
+            try:
+                listening = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+            except OSError as error:
+                if error.errno != errno.EAFNOSUPPORT or len(families) == 1:
+                    raise
+            else:  # `localhost` can have an IPv6 address under a kernel without IPv6.
+                sockets.append(on_failure.enter_context(listening))
+        on_failure.pop_all()
+    return sockets
 
 
 def raise_open_file_limit() -> None:

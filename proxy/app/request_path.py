@@ -1,6 +1,9 @@
 """Builds the objects that a request passes through."""
 
+from functools import partial
+
 import aiohttp
+import psutil
 
 from proxy.config import Live, Settings
 from proxy.fleet.backend import Backend, Change
@@ -11,7 +14,9 @@ from proxy.fleet.learner import Learner
 from proxy.fleet.reporter import Reporter
 from proxy.fleet.state import State
 from proxy.gateway.access.cors import Cors
+from proxy.gateway.buffers import Buffers
 from proxy.gateway.crowding import Crowding
+from proxy.gateway.descriptors import Descriptors
 from proxy.gateway.dispatch import Dispatcher
 from proxy.gateway.gateway import Gateway
 from proxy.gateway.picker import Picker
@@ -27,6 +32,8 @@ from proxy.observe.logs import Logs
 from proxy.observe.metrics import Metrics
 from proxy.observe.request_recorder import RequestRecorder
 from proxy.supervise.command_line import CommandLine
+
+_CROWDED = "connections wait to be accepted: raise the limit on open files"
 
 
 class RequestPath:
@@ -46,13 +53,28 @@ class RequestPath:
         self.picker = picker = Picker(fleet, crowding, live, router.can_fall_back)
         self.court = court = Court(fleet, picker, live, recorder)
         self._learner = Learner(client, logs.log, eager=settings.resume.mode != "off")
-        self._upstream = Upstream(settings.retry.connect_timeout)
+        self.descriptors = Descriptors(
+            psutil.Process().num_fds(), lambda: len(fleet.backends), partial(logs.log.warning, _CROWDED)
+        )
+        self._buffers = Buffers(live)
+        self._upstream = Upstream(settings.retry.connect_timeout, self.descriptors)
         resumer = Resumer(live, self._learner, client, recorder)
         usher = Usher(picker, court, crowding)
         dispatcher = Dispatcher(live, router, usher, self._upstream, resumer, recorder, tracer)
         cors = Cors(live, directory, open_by_default=not _limits_origins(settings))
         realtime = Realtime(live, router, picker, session)
-        self.gateway = Gateway(live, router, dispatcher, realtime, cors, Reporter(fleet), recorder, tracer)
+        self.gateway = Gateway(
+            live,
+            router,
+            dispatcher,
+            realtime,
+            cors,
+            Reporter(fleet),
+            recorder,
+            tracer,
+            self._buffers,
+            self.descriptors,
+        )
         fleet.subscribe(self._learner.on_change)
         fleet.subscribe(self._on_change)
         fleet.subscribe_to_notices(self._on_notice)
@@ -65,6 +87,17 @@ class RequestPath:
         metrics.gauge("requests_held", "Requests now waiting for a backend.", lambda: picker.held)
         metrics.gauge("requests_queued", "Requests now waiting for room on one.", lambda: len(picker.queue))
         metrics.gauge("request_body_bytes", "Bodies now in memory.", lambda: gateway.door.uploads.bytes_held)
+        metrics.gauge(
+            "answer_bytes", "Answers and resume records now in memory.", lambda: self._buffers.total
+        )
+        metrics.gauge(
+            "connections", "Connections now open on the API's port.", lambda: len(self.descriptors.api.open)
+        )
+        metrics.gauge(
+            "connections_limit",
+            "The most that the limit on open files allows.",
+            lambda: self.descriptors.max_clients,
+        )
         metrics.gauge("quarantined_requests", "Fingerprints now refused.", lambda: len(court.quarantine))
         metrics.gauge_by_backend(
             "backend_concurrency_limit", "The most requests that a backend gets at once.", self.crowding.limit

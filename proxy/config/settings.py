@@ -79,6 +79,9 @@ class LimitSettings(Section):
     max_body: Size = 64 * MIB
     max_answer_buffer: Size = 64 * MIB
     max_total_bodies: Size = Field(default_factory=lambda values: max(1024 * MIB, values["max_body"]))
+    max_total_answers: Size = Field(
+        default_factory=lambda values: max(384 * MIB, 4 * values["max_answer_buffer"])
+    )
     upload_timeout: PositiveDuration = 60
     min_upload_rate: Size = 1024
     send_timeout: PositiveDuration = 10 * 60

@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import TypeVar
 
 from proxy.config import Live
 from proxy.fleet.lease import Lease
+from proxy.gateway.buffers import COUNT_EVERY
 from proxy.gateway.call import Call, Visit
 from proxy.gateway.downstream import Answer, Downstream
 from proxy.gateway.lane import Lane
@@ -26,6 +28,8 @@ from proxy.wire.http import RawHeaders, header_value
 END_OF_BODY_PATIENCE = 1.0  # After the last event, the end of the body only saves the connection.
 _RESPONSE_ID = re.compile(rb'"id":\s*"([^"\\]{1,200})"')
 _ID_COMES_WITHIN = 4096
+_LONGEST_SIGN = 64  # Of an abort, which two reads may share.
+_T = TypeVar("_T")
 
 
 @dataclass(slots=True)
@@ -46,6 +50,18 @@ class Means:
     tracer: Tracer | None
     # Kept, since asking for it is a system call.
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+
+
+def _contained(callback: Callable[["Attempt", _T], None]) -> Callable[["Attempt", _T], None]:
+    """For what others call on an attempt. A bug in it must end this request, and not their work."""
+
+    def call(attempt: "Attempt", argument: _T) -> None:
+        try:
+            callback(attempt, argument)
+        except Exception as error:  # noqa: BLE001 - `run` raises it.
+            attempt.on_crash(error)
+
+    return call
 
 
 class Attempt:
@@ -75,10 +91,12 @@ class Attempt:
         self._connection: Connection | None = None
         self._loop = means.loop
         self._done: asyncio.Future[Outcome] = self._loop.create_future()
+        self._crash: Exception | None = None
         self._stale = False
         self._status = 0
         self._headers: RawHeaders = []
         self._body: bytearray | None = bytearray()  # None once it is passed on unread.
+        self._last_passed = b""
         self._deadline: asyncio.TimerHandle | None = None
         self._opening = b"" if call.route.dialect is RESPONSES else None  # Until it has shown its id.
 
@@ -95,13 +113,15 @@ class Attempt:
         try:
             # A request with side effects must not be caught by the closing of an idle connection.
             outcome = await self._exchange(reuse=self._call.intent.repeatable)
-            if self._stale:
+            if self._stale and self._crash is None:
                 self._done = self._loop.create_future()
                 outcome = await self._exchange(reuse=False)
+            if self._crash is not None:
+                raise self._crash
             return outcome
         finally:
+            self._lease.release()  # First, or a bug below would leave the engine owing an answer for ever.
             self._hang_up()
-            self._lease.release()
             self._break_cycles()
             if self._means.tracer is not None:
                 failure = outcome.failure if outcome else None
@@ -111,16 +131,24 @@ class Attempt:
         sent_at = self.sent_at or monotonic()
         return Visit(self.events, monotonic() - sent_at, self._evidence.progress_at - sent_at)
 
+    @_contained
     def evict(self, failure: Failure) -> None:
         self._stale = False
         self._settle(Outcome(None if self._call.ended else failure))
+        self._client.share.set_kept(self.leg.memory)
 
+    @_contained
     def offer_move(self, reason: Failure) -> None:
         # Only once for a stall, so that one slow prefill does not tour the fleet.
         kinds = [reason.kind, *(setback.failure.kind for setback in self._call.setbacks)]
         has_toured = reason.kind is FailureKind.STALLED and kinds.count(reason.kind) > 1
         if not has_toured and not self._turn.is_on_trial and self._may_move():
             self.evict(reason)
+
+    def on_crash(self, error: Exception) -> None:
+        """A bug of Lifeline's says nothing of the engine. `run` raises it, whatever else has happened."""
+        self._crash = self._crash or error
+        self._settle(Outcome())
 
     def on_head(self, status: int, headers: RawHeaders) -> None:
         self._status, self._headers = status, headers
@@ -150,11 +178,12 @@ class Attempt:
                 )
         elif self._body is None:
             self._record_progress()
-            self._client.send(data)
+            if not self._ends_in_abort(self._last_passed + data):
+                self._client.send(data)
         else:
             self._body += data
-            if len(self._body) > self._buffer_limit:
-                self._pass_on_unread()
+            if (size := len(self._body)) > min(COUNT_EVERY, self._buffer_limit):
+                self._keep_or_pass_on(size)
         return None
 
     def on_end(self, *, by_close: bool) -> None:
@@ -167,6 +196,7 @@ class Attempt:
             self._settle(Outcome())
         else:
             answer = Answer(self._status, self._headers, bytes(self._body), from_engine=True)
+            self._body.clear()
             self._settle(self._judge_answer(answer, by_close))
 
     def on_break(self, detail: str, *, stale: bool) -> None:
@@ -193,11 +223,13 @@ class Attempt:
                 request = self._means.tracer.begin_attempt(call, request, self.leg.method)
             self._connection.start(request, self)
             del request  # A rewritten body would stay in memory for as long as the stream.
-            self._client.throttle_with(self._throttle)
+            self._client.outbox.throttle_with(self._throttle)
         return await self._done
 
     def _open_lane(self, run: TokenRun) -> Shortcut | None:
         if self._turn.trial is not None or not self._client.is_chunked:
+            return None
+        if self._client.outbox.is_behind:  # The lane would overtake what waits there.
             return None
         self._events, self._lane = self.events, Lane(run, self._client, self._evidence)
         return self._lane.carry
@@ -220,14 +252,33 @@ class Attempt:
                 self._record_progress()
         return Outcome(failure, answer)
 
+    def _keep_or_pass_on(self, size: int) -> None:
+        client = self._client
+        # An error has to be read whole, and a lack of room must not become the engine's failure.
+        may_pass = self._status < 300 and client.response is None
+        if size > self._buffer_limit or (may_pass and not client.share.buffers.may_collect(size)):
+            self._pass_on_unread()
+        else:
+            client.share.set_kept(size + self.leg.memory)
+
     def _pass_on_unread(self) -> None:
         """For an answer that is too large to keep, or encoded. From here on, a break cannot be hidden."""
         if self._client.response is not None or self._status >= 500:
             self._settle(Outcome(Failure(FailureKind.ERROR, "the answer cannot be read")))
             return
-        body, self._body = self._body, None
-        self._call.first_output_at = monotonic()
-        self._client.begin(self._status, self._headers, bytes(body or b""))
+        body, self._body = bytes(self._body or b""), None
+        self._client.share.set_kept(0)
+        if not self._ends_in_abort(body):
+            self._call.first_output_at = monotonic()
+            self._client.begin(self._status, self._headers, body)
+
+    def _ends_in_abort(self, part: bytes) -> bool:
+        """An answer that is passed on unread must not look whole either, if the engine has aborted it."""
+        self._last_passed = part[-_LONGEST_SIGN:]
+        failure = self._call.intent.dialect.read_part(part) if self._status < 300 else None
+        if failure is not None:
+            self._settle(Outcome(failure))
+        return failure is not None
 
     def _record_progress(self) -> None:
         self._lease.record_progress()
@@ -235,15 +286,19 @@ class Attempt:
         if self._events == 1 or self._turn.trial is not None:
             self._turn.note_progress(self._events)
 
+    @_contained
     def _throttle(self, paused: bool) -> None:
         if self._connection is not None:
             self._connection.set_paused(paused)
             self._lease.set_waiting(not paused)
 
     def _settle(self, outcome: Outcome) -> None:
-        self._hang_up()
         if not self._done.done():
             self._done.set_result(outcome)
+        try:
+            self._hang_up()
+        except Exception as error:  # noqa: BLE001 - `run` raises it.
+            self._crash = self._crash or error
 
     def _break_cycles(self) -> None:
         """Or the request's body would stay in memory until the collector came."""
@@ -252,10 +307,10 @@ class Attempt:
             self.relay.close()
 
     def _hang_up(self) -> None:
-        self._client.throttle_with(None)
-        self.leg.end_run()
+        self._client.outbox.throttle_with(None)
         if self._deadline is not None:
             self._deadline.cancel()
         if self._connection is not None:
             self._connection.close()
             self._connection = None
+        self.leg.end_run()

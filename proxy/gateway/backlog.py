@@ -1,12 +1,14 @@
-"""What the kernel knows of a client that is behind."""
+"""What the kernel knows of a client that is behind, or silent."""
 
 import asyncio
 import fcntl
+import socket
 import struct
 from contextlib import suppress
 
 # Linux's SIOCOUTQ and SIOCOUTQNSD.
 _UNACKNOWLEDGED, _UNSENT = 0x5411, 0x894B
+_LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's tcp_info, as milliseconds ago.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
 
 
@@ -25,6 +27,22 @@ async def await_sent(transport: asyncio.Transport) -> None:
     while has_unsent_bytes(transport):
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def has_input(client: socket.socket) -> bool:
+    try:
+        return bool(client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError:
+        return False
+
+
+def silent_for(client: socket.socket) -> float:
+    """For a connection that has just been accepted. Zero if it has said anything, or that is not known."""
+    if not has_input(client):
+        with suppress(OSError, struct.error):
+            info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
+            return int(_LAST_DATA_RECEIVED.unpack(info)[0]) / 1000
+    return 0.0
 
 
 def _ask_kernel(transport: asyncio.Transport, question: int) -> int:

@@ -1,30 +1,29 @@
 """The client's side of one request: a whole answer, or bytes pushed to it as they come."""
 
 import asyncio
-import socket
-import struct
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
 from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy.config import Settings
 from proxy.gateway.access.cors import Cors
-from proxy.gateway.backlog import await_sent, has_unsent_bytes, unread_bytes
+from proxy.gateway.buffers import Buffers, Share
 from proxy.gateway.call import Call
+from proxy.gateway.descriptors import Descriptors
 from proxy.gateway.head import CLOSE, KEEP_OPEN, date_header, encode_head
 from proxy.gateway.incoming import Incoming
+from proxy.gateway.outbox import PIECE, Outbox
 from proxy.wire import sse
 from proxy.wire.dialects import MESSAGES
+from proxy.wire.errors import Code, ProxyError
 from proxy.wire.http import CHUNK, RawHeaders, end_to_end, header_value, without_address
 
-READER_CHECK_INTERVAL = 0.5
 JSON = [(b"Content-Type", b"application/json")]
 _BODILESS = (204, 304)
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _EVENT_STREAM = [(b"Content-Type", b"text/event-stream; charset=utf-8"), (b"Cache-Control", b"no-cache")]
 _REQUEST_ID = frozenset({b"request-id"})
 _SET_BY_LIFELINE = frozenset({b"x-request-id", b"x-lifeline-backend", b"x-lifeline-attempts"})
@@ -39,7 +38,15 @@ class Answer:
 
 
 class Downstream:
-    def __init__(self, request: Incoming, call: Call, settings: Settings, cors: Cors) -> None:
+    def __init__(
+        self,
+        request: Incoming,
+        call: Call,
+        settings: Settings,
+        cors: Cors,
+        buffers: Buffers,
+        descriptors: Descriptors,
+    ) -> None:
         self.response: web.StreamResponse | None = None  # Set once the status can no longer change.
         self.carries_events = False
         self.last_write = b""
@@ -47,17 +54,18 @@ class Downstream:
         self.channel = request.channel
         self._call = call
         self._keepalive = settings.stream.keepalive
-        self._send_timeout = settings.limits.send_timeout
         self._cors = cors
+        self._descriptors = descriptors
         self.is_chunked = request.head.is_http11
         self._has_no_body = request.head.method == "HEAD"
         self._event_headers = _EVENT_STREAM
         self.wrote_at = call.started
         self._timer: asyncio.TimerHandle | None = None
-        self._waiter: asyncio.Task[None] | None = None  # Waits for a slow reader.
-        self._throttle: Callable[[bool], None] | None = None
-        self._throttled = False
-        self._reader_check: asyncio.TimerHandle | None = None
+        self.share = Share(buffers, self._on_evicted)
+        self.outbox = Outbox(request, call, self.share, settings.limits.send_timeout)
+        self.task: asyncio.Task[Any] | None = None  # The request's, while it can be interrupted.
+        self.interruption: Exception | None = None  # What that task is to raise when it is cancelled.
+        self._is_finished = False
 
     @property
     def is_closed(self) -> bool:
@@ -71,14 +79,8 @@ class Downstream:
         if self._timer is None and not self._call.is_hop:
             self._schedule_keepalive()
 
-    def throttle_with(self, throttle: Callable[[bool], None] | None) -> None:
-        """`throttle(True)` is called when the client falls behind, and `throttle(False)` once it has read."""
-        self._throttle = throttle
-        if throttle is not None and self._throttled:
-            throttle(True)
-
     def send_events(self, events: bytes) -> None:
-        self.last_write = events
+        self.last_write = events[-PIECE:]
         if self.response is None:
             self.carries_events = True
             self.begin(200, self._event_headers, events)
@@ -92,11 +94,13 @@ class Downstream:
         head = self._head(status, passed, framing, may_go_on=self.is_chunked and self._request.has_arrived)
         if data and not self._has_no_body:
             head += CHUNK % (len(data), data) if self.is_chunked else data
-        self._write(head)
+        self.wrote_at = monotonic()
+        self.outbox.write(head)
 
     def send(self, data: bytes) -> None:
         if data and not self._has_no_body:  # An empty chunk would end the body.
-            self._write(CHUNK % (len(data), data) if self.is_chunked else data)
+            self.wrote_at = monotonic()
+            self.outbox.write(CHUNK % (len(data), data) if self.is_chunked else data)
 
     def answer(self, answer: Answer, extra_headers: dict[str, str] | None = None) -> None:
         status, headers, length = answer.status, answer.headers, b"%d" % len(answer.body)
@@ -108,7 +112,8 @@ class Downstream:
         passed = self._dress(status, headers, from_engine=answer.from_engine)
         head = self._head(status, passed, framing, may_go_on=self._request.has_arrived)
         self.is_chunked = False
-        self._write(head if self._has_no_body or status in _BODILESS else head + answer.body)
+        self.share.set_kept(0)
+        self.outbox.write(head if self._has_no_body or status in _BODILESS else head + answer.body)
 
     def upgrade(self, socket: web.WebSocketResponse) -> None:
         socket.headers.extend(_readable(self._dress(101, [], from_engine=False)))
@@ -118,32 +123,23 @@ class Downstream:
         """Returns once the kernel has all of it."""
         assert self.response is not None
         self._stop_keepalive()
+        self.share.set_kept(0)
         if self.is_chunked and not self._has_no_body and self._call.status != 101:
-            self._write(b"0\r\n\r\n")
-        while self._waiter is not None and not self._waiter.done():
-            await self._waiter
-        transport = self.channel.transport
-        # Once closed, a transport would wait for ever to send the rest, or under TLS drop it after 30 s.
-        if transport is not None and (transport.get_write_buffer_size() or self._request.is_encrypted):
-            await self._flush(transport)
+            self.outbox.write(b"0\r\n\r\n")
+        await self.outbox.flush()
+        self._is_finished = True
         return self.response
 
     def cut(self) -> None:
-        """Breaks the connection, so that a partial answer cannot pass for a whole one."""
-        transport = self.channel.transport
-        if transport is None:
-            return
-        # To an HTTP/1.0 client, an orderly close is the end of the body.
-        if (client := transport.get_extra_info("socket")) is not None:
-            with suppress(OSError):
-                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        transport.abort()
+        self.outbox.cut()
 
     def close(self) -> None:
         self._stop_keepalive()
-        self._stop_watching_reader()
-        if self._waiter is not None:
-            self._waiter.cancel()
+        self.outbox.close()
+        self.share.close()
+        self.interruption = None  # Its traceback would keep all of the request until the collector came.
+        if self.response is not None and not self._is_finished and not self.is_closed:
+            self.cut()
 
     def _dress(self, status: int, headers: RawHeaders, *, from_engine: bool) -> RawHeaders:
         call = self._call
@@ -167,78 +163,45 @@ class Downstream:
         return out
 
     def _head(self, status: int, headers: RawHeaders, framing: bytes, *, may_go_on: bool) -> bytes:
-        self.response = KEEP_OPEN if may_go_on and self._request.head.keep_alive else CLOSE
+        # A busy connection is never idle, and would keep its place from those that wait for ever.
+        may_go_on = may_go_on and self._request.head.keep_alive and not self._descriptors.is_crowded
+        self.response = KEEP_OPEN if may_go_on else CLOSE
         if self.response is CLOSE:
             framing += b"Connection: close\r\n"
         elif not self.is_chunked:
             framing += b"Connection: keep-alive\r\n"
         return encode_head(status, headers, framing)
 
-    def _write(self, data: bytes) -> None:
-        # aiohttp's own write is a coroutine, and would wake a task for each token.
-        transport = self.channel.transport
-        if transport is None or transport.is_closing():
-            return
-        transport.write(data)
-        self.wrote_at = monotonic()
-        if self.channel.writing_paused and not self._throttled:
-            self._set_throttled(True)
-            self._waiter = asyncio.create_task(self._await_reader())
-
-    async def _await_reader(self) -> None:
-        self._watch_reader(monotonic())
-        try:
-            await self._request.drain()
-        except ConnectionError:
+    def _on_evicted(self) -> None:
+        if self.outbox.is_behind or self.task is None:
+            self._call.outcome = "client_stalled" if self.outbox.is_behind else Code.OVERLOADED.label
             self.cut()
         else:
-            self._stop_watching_reader()
-            self._set_throttled(False)
+            message = "Lifeline holds as many bytes of answers as it may (limits.max_total_answers)."
+            self._interrupt(ProxyError(Code.OVERLOADED, message, 1, self._call.is_safe_to_repeat))
 
-    async def _flush(self, transport: asyncio.Transport) -> None:
-        if has_unsent_bytes(transport):
-            self._watch_reader(monotonic())
-            await await_sent(transport)
-
-    def _watch_reader(self, read_at: float, unsent: int | None = None) -> None:
-        """The deadline of a wait for the client. It moves whenever the client reads."""
-        self._stop_watching_reader()
-        self._reader_check = asyncio.get_running_loop().call_later(
-            READER_CHECK_INTERVAL, self._check_reader, read_at, unsent
-        )
-
-    def _check_reader(self, read_at: float, unsent_before: int | None) -> None:
-        transport, call = self.channel.transport, self._call
-        if transport is None:
-            return
-        # A transport that has output left reports a hang-up only once that is sent.
-        if transport.is_closing() and not call.ended:
-            self.cut()
-        elif (unsent := unread_bytes(transport)) != unsent_before:
-            self._watch_reader(monotonic(), unsent)
-        elif monotonic() - read_at < self._send_timeout:
-            self._watch_reader(read_at, unsent)
-        else:
-            call.outcome = "client_stalled"
-            self.cut()
-
-    def _stop_watching_reader(self) -> None:
-        if self._reader_check is not None:
-            self._reader_check.cancel()
-
-    def _set_throttled(self, throttled: bool) -> None:
-        self._throttled = throttled
-        if self._throttle is not None:
-            self._throttle(throttled)
+    def _interrupt(self, error: Exception) -> None:
+        """Ends the request from a callback, wherever its task is waiting."""
+        if self.task is None:
+            self.outbox.crash(error)
+        elif self.interruption is None:
+            self.interruption = error
+            self.task.cancel()
 
     def _schedule_keepalive(self) -> None:
         delay = self.wrote_at + self._keepalive - monotonic()
-        self._timer = asyncio.get_running_loop().call_later(max(delay, 0.001), self._keep_alive)
+        self._timer = asyncio.get_running_loop().call_later(max(delay, 0.001), self._on_keepalive_due)
+
+    def _on_keepalive_due(self) -> None:
+        try:
+            self._keep_alive()
+        except Exception as error:  # noqa: BLE001 - the request's task raises it.
+            self._interrupt(error)
 
     def _keep_alive(self) -> None:
         if self.response is not None and not self.carries_events:
             return
-        if self._throttled:
+        if self.outbox.is_behind:
             self.wrote_at = monotonic()
         elif monotonic() - self.wrote_at >= self._keepalive:
             last_events = self.last_write

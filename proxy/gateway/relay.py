@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from time import monotonic
 
+from proxy.gateway.buffers import COUNT_EVERY
 from proxy.gateway.call import Call
 from proxy.gateway.downstream import Downstream
 from proxy.gateway.resume.leg import Leg
@@ -23,11 +24,13 @@ class Relay:
         self._call = call
         self._dialect = call.intent.dialect
         self._client = client
+        self._share = client.share
         self._leg = leg
         self._on_progress = on_progress
         self._limit = limit
         self._framer = sse.EventFramer()
         self._rejection = bytearray()
+        self._uncounted = COUNT_EVERY
 
     @property
     def is_over(self) -> bool:
@@ -37,6 +40,10 @@ class Relay:
         return self.failure.kind is not FailureKind.REJECTED
 
     def feed(self, data: bytes) -> None:
+        self._uncounted += len(data)
+        is_due = self._uncounted >= COUNT_EVERY or self._leg.run is not None  # A run's tokens pass unseen.
+        if is_due:
+            self._leg.may_record = self._share.buffers.may_record(self._share.size)
         events = self._framer.feed(data)
         if events:
             if self._leg.passes_output_unread and not self.failure and self._dialect.is_plain_output(events):
@@ -44,10 +51,14 @@ class Relay:
                 self._client.send_events(events)
             else:
                 self._read(events)
-        if self._framer.buffered:
+        if partial := self._framer.buffered:
             self._leg.end_run()  # The next bytes do not begin an event.
-        if self._framer.buffered + len(self._rejection) + self._leg.held_size > self._limit:
+        unread = partial + len(self._rejection)
+        if unread + self._leg.held_size > self._limit:
             self.failure = Failure(FailureKind.ERROR, "events kept back outgrew limits.max_answer_buffer")
+        if is_due:
+            self._uncounted = COUNT_EVERY if unread else 0  # The end of an event frees all of it.
+            self._share.set_kept(unread + self._leg.memory)
 
     def end(self) -> None:
         """The engine ended the body in good order, which need not mean that the answer is whole."""

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from proxy.config.values import authority
 from proxy.fleet.engine_client import LOCAL_ERRNOS
+from proxy.gateway.descriptors import Descriptors
 from proxy.wire.http import CHUNK, RawHeaders, ResponseParser
 
 IDLE_LIFETIME = 2.0  # vLLM closes an idle connection after 5 s.
@@ -37,12 +38,13 @@ Shortcut = Callable[[bytes], bool]
 
 
 class Receiver(Protocol):
-    """Gets `on_end` or `on_break` once, and then nothing more."""
+    """Gets `on_end` or `on_break` once. `on_crash` gets what any of these, or a shortcut, raises."""
 
     def on_head(self, status: int, headers: RawHeaders) -> None: ...
     def on_body(self, data: bytes) -> Shortcut | None: ...
     def on_end(self, *, by_close: bool) -> None: ...
     def on_break(self, detail: str, *, stale: bool) -> None: ...
+    def on_crash(self, error: Exception) -> None: ...
 
 
 class ConnectError(Exception):
@@ -99,13 +101,27 @@ class Connection(asyncio.Protocol):
         self._transport = self._tcp = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if self._shortcut is not None and self._shortcut(data):
-            return
-        receiver, self._shortcut = self._receiver, None
+        receiver = self._receiver
         if receiver is None:
             self.close()
             return
-        response = self._response
+        try:
+            if self._shortcut is None or not self._shortcut(data):
+                self._parse(data, receiver)
+        except Exception as error:  # noqa: BLE001 - the event loop would report it as a lost connection.
+            receiver.on_crash(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        receiver = self._receiver
+        if receiver is None:
+            return
+        try:
+            self._report_loss(receiver, is_orderly=exc is None)
+        except Exception as error:  # noqa: BLE001 - the receiver would wait for ever.
+            receiver.on_crash(error)
+
+    def _parse(self, data: bytes, receiver: Receiver) -> None:
+        response, self._shortcut = self._response, None
         had_head = response.status
         body = response.feed(data)
         if not had_head and response.status:
@@ -121,13 +137,10 @@ class Connection(asyncio.Protocol):
         elif shortcut is not None and data == CHUNK % (len(body), body):  # The parser is between chunks.
             self._shortcut = shortcut
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        receiver = self._receiver
-        if receiver is None:
-            return
+    def _report_loss(self, receiver: Receiver, *, is_orderly: bool) -> None:
         response = self._response
         self._detach()
-        if exc is None and response.status and response.ends_by_close:
+        if is_orderly and response.status and response.ends_by_close:
             receiver.on_end(by_close=True)
         elif response.begun:
             receiver.on_break("the connection closed inside the answer", stale=False)
@@ -154,7 +167,8 @@ class Connection(asyncio.Protocol):
 class _Pool:
     """The idle connections to one address, newest last."""
 
-    def __init__(self, url: str, server_name: str | None) -> None:
+    def __init__(self, url: str, server_name: str | None, descriptors: Descriptors) -> None:
+        self._descriptors = descriptors
         self.address = address = urlsplit(url)
         self.server_name = server_name or address.hostname or ""
         self.authority = authority(self.server_name, address.port or 0).encode()
@@ -164,39 +178,48 @@ class _Pool:
 
     def take(self) -> Connection | None:
         while self._idle:
-            connection = self._idle.pop()
+            connection = self._leave(self._idle.pop())
             if connection.is_open and monotonic() - connection.idle_since < IDLE_LIFETIME:
                 return connection
             connection.close()
         return None
 
     def keep(self, connection: Connection) -> None:
+        if not self._descriptors.may_keep_idle_engine:
+            connection.close()
+            return
         connection.idle_since = monotonic()
+        self._descriptors.idle_engines.add(connection)
         self._idle.append(connection)
         if self._sweep is None:
             self._sweep = asyncio.get_running_loop().call_later(IDLE_LIFETIME, self._expire)
 
     def clear(self) -> None:
         while self._idle:
-            self._idle.pop().close()
+            self._leave(self._idle.pop()).close()
+
+    def _leave(self, connection: Connection) -> Connection:
+        self._descriptors.idle_engines.discard(connection)
+        return connection
 
     def _expire(self) -> None:
         while self._idle and monotonic() - self._idle[0].idle_since >= IDLE_LIFETIME:
-            self._idle.popleft().close()
+            self._leave(self._idle.popleft()).close()
         self._sweep = (
             asyncio.get_running_loop().call_later(IDLE_LIFETIME, self._expire) if self._idle else None
         )
 
 
 class Upstream:
-    def __init__(self, connect_timeout: float) -> None:
+    def __init__(self, connect_timeout: float, descriptors: Descriptors) -> None:
+        self._descriptors = descriptors
         self._connect_timeout = connect_timeout
         self._pools: dict[str, _Pool] = {}
 
     async def connect(
         self, url: str, *, reuse: bool, tls: ssl.SSLContext | None = None, server_name: str | None = None
     ) -> Connection:
-        pool = self._pools.get(url) or self._pools.setdefault(url, _Pool(url, server_name))
+        pool = self._pools.get(url) or self._pools.setdefault(url, _Pool(url, server_name, self._descriptors))
         return (pool.take() if reuse else None) or await self._open(pool, tls)
 
     def forget_all(self) -> None:

@@ -2,16 +2,13 @@
 
 import asyncio
 import resource
-from contextlib import AsyncExitStack
 
-import psutil
 import pytest
 
 from tests.failures.clients import HELLO, post
 from tests.forwarding.raw_http import ask, connect, request
 from tests.harness.processes import LIFELINE, Proxy
 from tests.harness.streams import CHAT, hear
-from tests.harness.waiting import eventually
 
 
 def head(length):
@@ -63,21 +60,17 @@ async def test_the_limit_on_open_files_is_raised(stage):
 
 @pytest.mark.usefixtures("forked_engines")
 async def test_out_of_descriptors_it_stays_up_and_blames_no_engine(stage):
+    """As when the whole machine has none left, which no reserve can prevent."""
     proxy = await stage.run("--token-delay", 0.03, health={"canary_interval": 0.1})
     await proxy.await_features(1)
-    process = psutil.Process(proxy.pid)
-    limit = process.num_fds() + 20
-    resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE, (limit, limit))
+    soft, hard = resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE)
     refusals = []
 
-    async with AsyncExitStack() as crowd:
-        early = await crowd.enter_async_context(connect(proxy))
+    async with connect(proxy) as early:
 
         async def exhaust(events):
             if events == 1:
-                for _ in range(60):
-                    await crowd.enter_async_context(connect(proxy))
-                await eventually(lambda: process.num_fds() >= limit - 1)
+                resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE, (3, hard))
                 refusals.append(await early.ask(request("/v1/responses", b'{"background": true}')))
 
         heard = await hear(
@@ -86,6 +79,10 @@ async def test_out_of_descriptors_it_stays_up_and_blames_no_engine(stage):
     assert (heard.error, heard.ends) == (None, 1)
     assert [refusal.error["code"] for refusal in refusals] == ["overloaded"]
 
-    await eventually(lambda: process.num_fds() < limit - 10)
+    async with connect(proxy) as late:
+        await late.send(request("/livez", b"", method="GET"))
+        await proxy.await_output("connections wait to be accepted")
+        resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE, (soft, hard))
+        assert (await late.read_message()).status == 200
     assert (await post(proxy)).status == 200
     assert proxy.history("replica-0") == ["ready"]

@@ -9,6 +9,7 @@ import pytest
 import trustme
 import uvloop
 
+from proxy.gateway.descriptors import Descriptors
 from proxy.gateway.upstream import ConnectError, Request, Upstream
 from proxy.wire.http import ResponseParser
 from tests.forwarding.log_checks import assert_never_doubted
@@ -44,6 +45,10 @@ ENDLESS = [
     (b"", INTERIM),
     (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n", b"X-Trailer: yes\r\n"),
 ]
+
+
+def upstream():
+    return Upstream(DEADLINE, Descriptors(0, lambda: 1, lambda: None))
 
 
 def reset(peer):
@@ -193,7 +198,7 @@ async def test_a_certificate_must_be_trusted_and_for_this_host(start_engine, tru
     for authority, name in ((trustme.CA(), "127.0.0.1"), (trusted, "other.invalid")):
         engine = await start_engine(tls=server_context(authority, name))
         with pytest.raises(ConnectError, match="TLS"):
-            await Upstream(DEADLINE).connect(engine.url, reuse=False)
+            await upstream().connect(engine.url, reuse=False)
 
 
 class Collector:
@@ -232,10 +237,10 @@ def test_an_engine_that_finishes_and_closes_behind_a_slow_reader_loses_nothing(s
 
         async def engine_round_trip():
             """Takes several turns of the loop, in which any transport that still reads will have read."""
-            (await Upstream(DEADLINE).connect(engine.url, reuse=False)).close()
+            (await upstream().connect(engine.url, reuse=False)).close()
 
         engine.script = finishes_and_closes
-        connection = await Upstream(DEADLINE).connect(engine.url, reuse=False)
+        connection = await upstream().connect(engine.url, reuse=False)
         connection.start(Request("GET", b"/", b"", b""), got)
         connection.set_paused(True)
         await closed.wait()

@@ -58,3 +58,12 @@ async def test_a_body_of_millions_of_values_is_passed_on_unread(rig):
     body = chat(unknown=[0] * 1_600_000)
     heard = await rig.cut(CHAT, body)
     assert (heard.ends, rig.legs[heard.case] == [body | {"stream": True}]) == (1, True)
+
+
+async def test_past_the_bound_on_all_records_a_stream_goes_on_but_cannot_be_resumed(rig):
+    await rig.start(limits={"max_total_answers": "16KiB"})
+    assert await rig.cut(CHAT, LONG) == await rig.unbroken(CHAT, LONG)
+    broken = await rig.cut(CHAT, LONG, 1990)
+    assert "limits.max_total_answers" in broken.error["message"]
+    assert (await rig.cut(CHAT, chat(max_tokens=20), 12)).error is None
+    await rig.proxy.await_metric("lifeline_answer_bytes", 0)

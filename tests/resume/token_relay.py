@@ -4,6 +4,8 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
+from proxy.config import Settings
+from proxy.gateway.buffers import Buffers, Share
 from proxy.gateway.lane import Lane
 from proxy.gateway.relay import Relay
 from proxy.gateway.resume.ask import Api, Ask
@@ -16,6 +18,8 @@ from proxy.gateway.upstream import Connection, Request
 from proxy.wire.dialects import CHOICES
 from tests.forwarding.raw_http import chunk
 from tests.forwarding.scripted import STREAM_HEAD
+
+SETTINGS = Settings()
 
 
 class ParsingLeg(ChoicesLeg):
@@ -46,7 +50,9 @@ class Receiver:
         self.leg = kind(ask, terms, Plan(lambda: None, BEST, Extras.choose(ask, BEST)))
         transport = SimpleNamespace(write=self.wire.append, is_closing=lambda: False)
         self.client = SimpleNamespace(
-            send_events=self.send, channel=SimpleNamespace(transport=transport, writing_paused=False)
+            send_events=self.send,
+            channel=SimpleNamespace(transport=transport, writing_paused=False),
+            share=Share(Buffers(SimpleNamespace(settings=SETTINGS)), lambda: None),
         )
         call = SimpleNamespace(intent=SimpleNamespace(dialect=CHOICES), ended=False, first_output_at=None)
         self.relay = Relay(call, self.client, self.leg, lambda: None, 1 << 22)
@@ -74,6 +80,9 @@ class Receiver:
 
     def on_end(self, *, by_close):
         pass
+
+    def on_crash(self, error):
+        raise error
 
     def result(self):
         self.leg.end_run()

@@ -26,6 +26,7 @@ class Leg:
 
     method: Method | None = None  # How it takes up an earlier leg, if it does.
     run: TokenRun | None = None  # It may take the next event in place of `take`.
+    may_record = True  # False while all records together take too much memory.
 
     def __init__(self, build_request: Callable[[], Request]) -> None:
         self.build_request = build_request  # A rewritten body is not worth keeping.
@@ -41,6 +42,10 @@ class Leg:
     @property
     def held_size(self) -> int:
         return self._held.size
+
+    @property
+    def memory(self) -> int:
+        return self._held.memory
 
     def take(self, event: bytes, data: bytes, document: Document | None, meaning: Meaning) -> bytes:
         """Returns what the client is to get now. Raises MismatchError."""
@@ -99,6 +104,13 @@ class RecordingLeg(Leg, ABC):
         return self._record.why_lost is not None and not self._rewrites and self.has_output
 
     @property
+    def memory(self) -> int:
+        record = self._record
+        if record.why_lost is not None:
+            return self._held.memory
+        return self._held.memory + self._size_before + self._added() + len(record.prompt_ids or b"")
+
+    @property
     def holds_output(self) -> bool:
         return bool(self._text.staged())
 
@@ -113,6 +125,8 @@ class RecordingLeg(Leg, ABC):
             self._record.why_lost = "It had grown past resume.max_kept."
         elif self._held.size > self._terms.max_held and not self._text.is_behind:
             self._record.why_lost = "Its held part had grown past half of limits.max_answer_buffer."
+        elif not self.may_record and not self._text.is_behind:
+            self._record.why_lost = "Lifeline had no room left for its record (limits.max_total_answers)."
         if meaning is Meaning.END:
             if self._text.is_behind:
                 raise MismatchError("the new answer ends before what the client has")
