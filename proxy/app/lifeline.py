@@ -66,9 +66,14 @@ class Lifeline:
         metrics.total("internal_errors", "Exceptions in Lifeline's own code.", lambda: logs.internal_errors)
         logger = logs.library_logger()
         front = Front(live, path.gateway.handle, PATHS)
-        self.main = Listener(self._handle_main_port, logger, live, lambda: live.credentials.tls, front)
+        files = path.descriptors
+        self.main = Listener(
+            self._handle_main_port, logger, live, lambda: live.credentials.tls, files, files.api, front
+        )
         admin_port = build_admin_port(self.parts, self._lineup)
-        self.admin = Listener(admin_port, logger, live, lambda: live.credentials.admin_tls)
+        self.admin = Listener(
+            admin_port, logger, live, lambda: live.credentials.admin_tls, files, files.admin
+        )
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
         self._has_terminal = os.isatty(2)
 

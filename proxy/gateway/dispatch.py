@@ -26,7 +26,7 @@ from proxy.gateway.routing.router import Router
 from proxy.gateway.tracing import Tracer
 from proxy.gateway.turn import Turn, Usher
 from proxy.gateway.upstream import Upstream
-from proxy.wire.errors import ProxyError
+from proxy.wire.errors import Code, ProxyError
 from proxy.wire.failures import Failure, FailureKind
 
 # A 400 this late was no check at the engine's door: the request was running.
@@ -137,7 +137,8 @@ class Dispatcher:
     ) -> bool:
         """Whether it counts as one of the request's attempts."""
         backend, kind = turn.backend, failure.kind
-        if kind not in _NO_SIGN_OF_ILLNESS and backend.deaths == deaths:
+        is_sidecars_bug = failure.relayed is not None and failure.relayed.code == Code.INTERNAL_ERROR.label
+        if kind not in _NO_SIGN_OF_ILLNESS and backend.deaths == deaths and not is_sidecars_bug:
             backend.report(failure)
         setback = Setback(backend, failure, deaths, visit=attempt.visit())
         is_unseen = not attempt.leg.has_output

@@ -10,7 +10,9 @@ from proxy.fleet.pulse import Pulse
 from proxy.fleet.reporter import Reporter
 from proxy.gateway.access.cors import Cors
 from proxy.gateway.admit import Door
+from proxy.gateway.buffers import Buffers
 from proxy.gateway.call import Call
+from proxy.gateway.descriptors import Descriptors
 from proxy.gateway.dispatch import Dispatcher
 from proxy.gateway.downstream import JSON, Answer, Downstream
 from proxy.gateway.giving_up import fields_for_a_hop
@@ -44,6 +46,8 @@ class Gateway:
         reporter: Reporter,
         recorder: Recorder,
         tracer: Tracer | None,
+        buffers: Buffers,
+        descriptors: Descriptors,
     ) -> None:
         self.draining = False
         self.in_flight = 0
@@ -56,6 +60,8 @@ class Gateway:
         self._realtime = realtime
         self._recorder = recorder
         self._tracer = tracer
+        self._buffers = buffers
+        self._descriptors = descriptors
         self._serving: set[asyncio.Task[Any] | None] = set()
         self._is_ending = False
         self._loop = asyncio.get_running_loop()
@@ -63,7 +69,7 @@ class Gateway:
 
     async def handle(self, request: Incoming) -> web.StreamResponse:
         call = self.door.open_call(request.head)
-        client = Downstream(request, call, self._live.settings, self.cors)
+        client = Downstream(request, call, self._live.settings, self.cors, self._buffers, self._descriptors)
         self.in_flight += 1
         try:
             try:
@@ -116,7 +122,11 @@ class Gateway:
     async def _serve(self, call: Call, client: Downstream, request: Incoming) -> Answer | None:
         if self.draining:
             raise ProxyError(Code.SHUTTING_DOWN, "Lifeline is shutting down.", 1)
+        if self.in_flight > self._descriptors.max_clients:
+            message = "Lifeline has as many requests as its limit on open files allows."
+            raise ProxyError(Code.OVERLOADED, message, 1)
         self._serving.add(task := asyncio.current_task(self._loop))
+        client.task = task
         try:
             await self.door.admit(call, request)
             if call.intent.stream:
@@ -134,14 +144,17 @@ class Gateway:
                 await self._fall_back(call, error)
             return await self._dispatcher.dispatch(call, client)
         except asyncio.CancelledError:
-            if task is None or not self._is_ending or task.uncancel():
+            if task is None or not (self._is_ending or client.interruption) or task.uncancel():
                 raise
+            if client.interruption:
+                raise client.interruption from None
             if call.ended:
                 return None
             message = "Lifeline shut down before the answer was complete."
             raise ProxyError(Code.SHUTTING_DOWN, message, 1, call.is_safe_to_repeat) from None
         finally:
             self._serving.discard(task)
+            client.task = None
 
     async def _fall_back(self, call: Call, error: ProxyError) -> None:
         """Raises ProxyError if the request cannot."""

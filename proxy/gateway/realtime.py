@@ -131,6 +131,10 @@ class _Bridge:
         except asyncio.CancelledError:
             await _close(self._client, WSCloseCode.GOING_AWAY)
             raise
+        except Exception:
+            await self.hang_up()
+            await self._fail(ProxyError(Code.INTERNAL_ERROR, "Lifeline failed. Its log has the details."))
+            raise
 
     async def hang_up(self) -> None:
         line, self._line = self._line, None

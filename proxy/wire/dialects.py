@@ -32,6 +32,7 @@ class Dialect:
     # Events and bodies that match none of these are plain output, and are not parsed.
     _notable_event = re.compile(rb'"error"|"detail"|\[DONE\]')
     _notable_body: re.Pattern[bytes] | None = None
+    _sign_of_abort: re.Pattern[bytes] | None = None  # It needs no parsing to be sure.
 
     def is_plain_output(self, events: bytes) -> bool:
         return events[0] in b"de" and self._notable_event.search(events) is None
@@ -60,6 +61,10 @@ class Dialect:
             return None if is_remark and failure and not failure.claims_death else failure
         return self._read_answer(document)
 
+    def read_part(self, part: bytes) -> Failure | None:
+        """Like `read_body`, as far as a part of an answer can show it."""
+        return _ABORTED if self._sign_of_abort and self._sign_of_abort.search(part) else None
+
     def error_body(self, status: int, fields: Document) -> bytes:
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = kinds.get(status, "invalid_request_error")
@@ -82,7 +87,7 @@ class Choices(Dialect):
     streams = True
     has_end_event = True
     _notable_event = re.compile(rb'"(?:error|abort|detail)"|\[DONE\]')
-    _notable_body = re.compile(rb'"finish_reason"\s*:\s*"(?:abort|error)"')
+    _notable_body = _sign_of_abort = re.compile(rb'"finish_reason"\s*:\s*"(?:abort|error)"')
 
     def _read_payload(self, document: Document) -> Meaning | Failure:
         if failure := self._read_answer(document):
@@ -100,7 +105,7 @@ class Choices(Dialect):
 class Embeddings(Dialect):
     """vLLM answers an aborted input with a 200 and a vector of no numbers."""
 
-    _notable_body = re.compile(rb'"embedding"\s*:\s*(?:\[\s*\]|"")')
+    _notable_body = _sign_of_abort = re.compile(rb'"embedding"\s*:\s*(?:\[\s*\]|"")')
 
     def _read_answer(self, document: Document) -> Failure | None:
         vectors = [item.get("embedding") for item in _objects(document.get("data"))]

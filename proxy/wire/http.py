@@ -84,7 +84,10 @@ class ResponseParser:
         self.begun = True
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            is_ours = isinstance(error, httptools.HttpParserCallbackError)
+            if is_ours and not isinstance(error.__context__, ValueError):
+                raise  # A bug in a callback, which the engine is not to be blamed for.
             self.malformed, self.reusable = True, False
         parts = self._parts
         if not parts:

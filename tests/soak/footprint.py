@@ -14,6 +14,7 @@ _GAUGES = (
     "lifeline_requests_held",
     "lifeline_requests_queued",
     "lifeline_request_body_bytes",
+    "lifeline_answer_bytes",
     "lifeline_backend_requests_in_flight",
 )
 MIB = 2**20
