@@ -112,15 +112,16 @@ class Dispatcher:
             if not self._note_failure(call, turn, attempt, failure, deaths, stream):
                 call.attempts = attempts
                 return None
-        finally:
+        except asyncio.CancelledError:
             if attempt and attempt.sent_at and outcome is None:
-                self._note_hang_up(call, Setback(turn.backend, _LEFT, deaths, visit=attempt.visit()))
+                self._note_hang_up(call, turn, Setback(turn.backend, _LEFT, deaths, visit=attempt.visit()))
+            raise
         await self._recover(call, call.setbacks[-1], stream)
         return None
 
-    def _note_hang_up(self, call: Call, setback: Setback) -> None:
+    def _note_hang_up(self, call: Call, turn: Turn, setback: Setback) -> None:
         """A client that times out on a hung engine will take its request to the next one."""
-        if setback.visit.age - max(setback.visit.outlived, 0) > SHORTEST_TIMEOUT:
+        if turn.is_on_trial or setback.visit.age - max(setback.visit.outlived, 0) > SHORTEST_TIMEOUT:
             self._usher.poison.note_failure(call, setback)
 
     def _conclude(self, call: Call, turn: Turn, attempt: Attempt, outcome: Outcome) -> None:

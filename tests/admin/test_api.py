@@ -141,7 +141,7 @@ async def test_bad_input_is_refused_with_a_reason(stage):
     async with stage.http.get(operator.url + drain) as response:
         assert (response.status, response.headers["Allow"]) == (405, "POST")
     async with stage.http.get(f"{proxy.url}/admin/v1/status") as response:
-        assert response.status == 403
+        assert (response.status, (await response.json())["error"]["code"]) == (404, "route_not_found")
     assert await proxy.states() == {"backend-0": "ready"}
     await flush_log(proxy)
     assert {line["outcome"] for line in proxy.logs("admin action")} == {"refused"}

@@ -191,9 +191,9 @@ async def test_without_a_key_the_canary_borrows_that_of_a_client_who_waits(stage
 
 
 async def test_with_no_canary_at_all_a_frozen_batch_is_a_hang(stage):
-    """vLLM's key does not guard /invocations, so these clients have none to lend."""
+    """vLLM's key does not guard /invocations, and Lifeline is told to leave it open, so nobody has one."""
     hung, well = await stage.simulators(2, "--api-key", "secret")
-    proxy = await stage.serve(hung, well, health=KILLS)
+    proxy = await stage.serve(hung, well, health=KILLS, access={"lend_backend_keys": True})
     await one_answer_from_each(proxy, path="/invocations")
     await hung.fault("hang", after_tokens=5)
 

@@ -3,10 +3,12 @@
 While FILE holds the name of one of `PLACES`, the next call there raises.
 """
 
-import pkgutil
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
+
+from tests.harness.bugs import plant
 
 PLACES = {
     "head": "proxy.gateway.relay:Relay.__init__",
@@ -22,22 +24,14 @@ PLACES = {
 }
 
 
-def plant(name, switch):
-    owner, _, method = PLACES[name].rpartition(".")
-    holder = pkgutil.resolve_name(owner)
-    original = getattr(holder, method)
-
-    def with_bug(*args, **kwargs):
-        if switch.read_text() == name:
-            switch.write_text("")
-            raise ZeroDivisionError(name)
-        return original(*args, **kwargs)
-
-    setattr(holder, method, with_bug)
+def take_switch(switch, name):
+    if is_due := switch.read_text() == name:
+        switch.write_text("")
+    return is_due
 
 
 if __name__ == "__main__":
     path = Path(sys.argv.pop(1))
-    for place in PLACES:
-        plant(place, path)
+    for name, place in PLACES.items():
+        plant(place, partial(take_switch, path, name))
     runpy.run_module("proxy", run_name="__main__")

@@ -26,9 +26,9 @@ async def with_bugs(stage):
         return proxy
 
     yield start
-    for child in stage.children:
-        child.kill()
-        child.log_path.write_text(child.output.replace("internal error", "planted error"))
+    while stage.children:  # The stage fails a test whose processes log an internal error.
+        (proxy := stage.children.pop()).kill()
+        print(proxy.output[-6000:])
 
 
 async def test_jobs_start_again_and_the_engine_is_left_alone(stage, with_bugs):
