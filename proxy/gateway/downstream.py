@@ -11,7 +11,7 @@ from multidict import CIMultiDict
 
 from proxy.config import Settings
 from proxy.gateway.access.cors import Cors
-from proxy.gateway.access.ownership import without_suffix
+from proxy.gateway.access.ownership import split_before_suffix, without_suffix
 from proxy.gateway.buffers import Buffers, Share
 from proxy.gateway.call import Call
 from proxy.gateway.descriptors import Descriptors
@@ -67,6 +67,7 @@ class Downstream:
         self.task: asyncio.Task[Any] | None = None  # The request's, while it can be interrupted.
         self.interruption: Exception | None = None  # What that task is to raise when it is cancelled.
         self._is_finished = False
+        self._rest = b""  # It waits for the next piece, which may end an owner's suffix.
 
     @property
     def is_closed(self) -> bool:
@@ -93,17 +94,13 @@ class Downstream:
         passed = self._dress(status, headers, from_engine=headers is not _EVENT_STREAM)
         framing = b"Transfer-Encoding: chunked\r\n" if self.is_chunked else b""
         head = self._head(status, passed, framing, may_go_on=self.is_chunked and self._request.has_arrived)
-        if data and not self._has_no_body:
-            data = without_suffix(data, self._call.id_suffix)
-            head += CHUNK % (len(data), data) if self.is_chunked else data
         self.wrote_at = monotonic()
-        self.outbox.write(head)
+        self.outbox.write(head + self._frame(data))
 
-    def send(self, data: bytes) -> None:
-        if data and not self._has_no_body:  # An empty chunk would end the body.
-            data = without_suffix(data, self._call.id_suffix)
+    def send(self, data: bytes, *, is_last: bool = False) -> None:
+        if framed := self._frame(data, is_last):
             self.wrote_at = monotonic()
-            self.outbox.write(CHUNK % (len(data), data) if self.is_chunked else data)
+            self.outbox.write(framed)
 
     def answer(self, answer: Answer, extra_headers: dict[str, str] | None = None) -> None:
         body = without_suffix(answer.body, self._call.id_suffix)
@@ -128,6 +125,8 @@ class Downstream:
         assert self.response is not None
         self._stop_keepalive()
         self.share.set_kept(0)
+        if self._rest:
+            self.send(b"", is_last=True)
         if self.is_chunked and not self._has_no_body and self._call.status != 101:
             self.outbox.write(b"0\r\n\r\n")
         await self.outbox.flush()
@@ -144,6 +143,15 @@ class Downstream:
         self.interruption = None  # Its traceback would keep all of the request until the collector came.
         if self.response is not None and not self._is_finished and not self.is_closed:
             self.cut()
+
+    def _frame(self, data: bytes, is_last: bool = False) -> bytes:
+        if suffix := self._call.id_suffix:
+            data = self._rest + data
+            data, self._rest = (data, b"") if is_last else split_before_suffix(data)
+            data = without_suffix(data, suffix)
+        if not data or self._has_no_body:  # An empty chunk would end the body.
+            return b""
+        return CHUNK % (len(data), data) if self.is_chunked else data
 
     def _dress(self, status: int, headers: RawHeaders, *, from_engine: bool) -> RawHeaders:
         call = self._call

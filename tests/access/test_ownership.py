@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from tests.forwarding.conftest import start_engine  # noqa: F401
-from tests.forwarding.raw_http import ask, request
+from tests.forwarding.raw_http import ask, chunk, encode, request
 from tests.forwarding.scripted import JSON
 from tests.harness.streams import RESPONSES, hear
 
@@ -79,3 +79,22 @@ async def test_a_resumed_stream_keeps_its_id_and_its_owner(stage):
     assert {event["response"]["id"] for event in heard.structure if "response" in event} == {"mine"}
     fetched = [await send(proxy, key, "GET", f"{RESPONSES}/mine") for key in ("client-key", "bob")]
     assert [status for status, _ in fetched] == [200, 404]
+
+
+async def test_no_suffix_shows_wherever_an_answer_is_divided(stage, start_engine):  # noqa: F811
+    engine = await start_engine()
+    proxy = await stage.serve(engine, access={"keys": KEYS}, limits={"max_total_answers": "1MiB"})
+    opening = b"x" * 700_000  # Too large to wait for its end.
+
+    async def trickles(peer, sent):
+        name = json.loads(sent.body)["request_id"].encode()
+        await peer.send(encode("HTTP/1.1 200 OK", [JSON, ("Transfer-Encoding", "chunked")]) + chunk(opening))
+        for byte in b'"%s" %s' % (name, name):
+            await asyncio.sleep(0.002)
+            await peer.send(chunk(bytes([byte])))
+        await peer.send(chunk(b""))
+
+    engine.script = trickles
+    got = await ask(proxy, request(RESPONSES, b'{"request_id": "a.owner-1"}', [("X-Api-Key", "ann")]))
+    assert got.header("transfer-encoding") == "chunked"
+    assert got.body.removeprefix(opening) == b'"a.owner-1" a.owner-1'

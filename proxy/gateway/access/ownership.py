@@ -20,6 +20,8 @@ from proxy.wire.nesting import UNREADABLE
 # Not the route, since `routes.allow` can open more paths to the same store, and other spellings of these.
 _STORE_PATH = re.compile(r"(?P<store>.*?/v1/responses)(?:/(?P<id>[^/]*)(?P<action>/.*)?)?")
 _SUFFIX = b".owner-"
+_SUFFIX_BYTES = _SUFFIX + b"0123456789abcdef"
+_LONGEST_REST = 1024
 
 
 def claim_ids(request: Request, client: Client) -> bytes:
@@ -41,6 +43,12 @@ def claim_ids(request: Request, client: Client) -> bytes:
 def without_suffix(answer: bytes, suffix: bytes) -> bytes:
     """Of several in a row only the last goes. The others are the client's, or another Lifeline's."""
     return re.sub(b"%s(?!%s)" % (re.escape(suffix), re.escape(_SUFFIX)), b"", answer) if suffix else answer
+
+
+def split_before_suffix(piece: bytes) -> tuple[bytes, bytes]:
+    """Of an answer that goes on: what can be sent, and the rest, which may be the beginning of a suffix."""
+    end = max(len(piece.rstrip(_SUFFIX_BYTES)), len(piece) - _LONGEST_REST)
+    return piece[:end], piece[end:]
 
 
 def _claim_in_body(body: bytes, suffix: bytes, *, creates: bool) -> bytes:
