@@ -123,24 +123,23 @@ class Directory:
             raise NoReplyError(f"got {status} from /v1/models")
         return status not in _REFUSALS
 
-    def root_of(self, backend: Backend) -> str | None:
-        return self._listings[backend].root
-
     async def has_root(self, backend: Backend, root: str, authorization: str | None) -> bool:
         """Whether that is the engine's `--root-path`. Raises NoReplyError."""
-        listing, path = self._listings[backend], f"{root}/version"
+        listing = self._listings[backend]
         if listing.root != root:
+            # Another Lifeline answers /health for all its engines, with no key and however busy it is.
+            path, proof = ("/health", "backends") if backend.sidecar else ("/version", "version")
             key = backend.authorization or authorization
-            reply = await self._client.ask_as(key, backend, path, QUESTION_TIMEOUT, None)
+            reply = await self._client.ask_as(key, backend, root + path, QUESTION_TIMEOUT, None)
             if reply.status in (502, 503, 504):  # Any other error may be the path's own.
-                raise NoReplyError(f"got {reply.status} from /version")
-            if reply.status == 200 and "version" in (parse_object(reply.body) or {}):
+                raise NoReplyError(f"got {reply.status} from {path}")
+            if reply.status == 200 and proof in (parse_object(reply.body) or {}):
                 listing.root = root
         return listing.root == root
 
-    async def may_be_root(self, root: str, authorization: str | None = None) -> bool:
-        """For Lifeline's own answers. One engine of each model is asked, and with none it may be any."""
-        if any(self.root_of(backend) == root for backend in self._fleet.backends):
+    async def any_has_root(self, backends: list[Backend], root: str, authorization: str | None) -> bool:
+        """One ready engine of each model is asked. One that does not say may have it."""
+        if any(self._listings[backend].root == root for backend in backends):
             return True
 
         async def does_not_deny(backend: Backend) -> bool:
@@ -148,8 +147,13 @@ class Directory:
                 return await self.has_root(backend, root, authorization)
             return True
 
-        asked = {next(iter(self.models_of(backend)), None): backend for backend in self._fleet.ready()}
-        return not asked or any(await asyncio.gather(*map(does_not_deny, asked.values())))
+        ready = set(self._fleet.ready())
+        asked = {next(iter(self.models_of(each)), None): each for each in backends if each in ready}
+        return any(await asyncio.gather(*map(does_not_deny, asked.values())))
+
+    async def may_be_root(self, root: str, authorization: str | None = None) -> bool:
+        """For Lifeline's own answers. With no engine to ask, it may be any."""
+        return not self._fleet.ready() or await self.any_has_root(self._fleet.backends, root, authorization)
 
     def silent_since(self) -> float | None:
         """When the last of the unlisted backends joined, if none of them answers or is on its way."""

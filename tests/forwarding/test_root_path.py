@@ -3,10 +3,11 @@
 import asyncio
 from types import SimpleNamespace
 
-from tests.forwarding.raw_http import ask, request
+from tests.forwarding.raw_http import ask, connect, request
 from tests.forwarding.scripted import answer, sends
 from tests.harness.cutter import Cutter
 from tests.harness.streams import CHAT, hear
+from tests.harness.waiting import eventually
 from tests.resume.asks import chat
 
 ROOT = "/team/chat"
@@ -55,3 +56,36 @@ async def test_a_stream_under_it_is_retried_and_resumed(stage):
             assert len(cutter.legs[heard.case]) == 3
         finally:
             await cutter.close()
+
+
+async def test_it_is_found_among_engines_that_lack_it(stage, start_engine):
+    engines = [await start_engine() for _ in range(2)]
+    for number, engine in enumerate(engines):
+        engine.own["/v1/models"] = sends(answer(b'{"data": [{"id": "m%d"}]}' % number))
+    engines[0].own[f"{ROOT}/version"] = sends(answer(b'{"version": "0.32.0"}'))
+    for order in engines, engines[::-1]:  # The first request goes to each once.
+        proxy = await stage.serve(*order)
+        assert (await ask(proxy, request(f"{ROOT}/tokenize"))).status == 200
+        assert (await ask(proxy, request("/other/tokenize"))).status == 404
+    assert [len(engine.requests) for engine in engines] == [2, 0]
+
+
+async def test_another_lifelines_keys_and_limits_hold_as_on_any_route(stage, engine):
+    engine.own[f"{ROOT}/version"] = sends(answer(b'{"version": "0.32.0"}'))
+    inner = await stage.serve(engine, access={"keys": [{"key": "key", "max_concurrent": 1}]})
+    outer = await stage.serve(inner)
+
+    async def statuses(*headers):
+        paths = ROOT + CHAT, "/tokenize", "/other" + CHAT
+        return [(await ask(outer, request(path, headers=headers))).status for path in paths]
+
+    engine.script = sends(b"")
+    async with connect(inner) as busy:
+        await busy.send(request(headers=[("X-Api-Key", "key")]))
+        await eventually(lambda: engine.requests)
+        assert await statuses(("Authorization", "Bearer key")) == [429, 429, 404]
+    await inner.await_metric("lifeline_requests_in_flight", 0)
+    engine.script = sends(answer())
+    assert await statuses() == [401, 401, 404]
+    assert await statuses(("X-Api-Key", "key")) == [200, 200, 404]
+    assert outer.history("backend-0") == ["ready"]

@@ -75,13 +75,14 @@ class Router:
         """
         directory = self._directory
         if call.root and not await directory.has_root(backend, call.root, call.authorization):
-            others = (each for each in call.pool.backends if each not in call.unfit)
-            if call.first_output_at or any(directory.root_of(each) == call.root for each in others):
+            others = [each for each in call.pool.backends if each is not backend and each not in call.unfit]
+            if call.first_output_at or await directory.any_has_root(others, call.root, call.authorization):
                 return False
             raise no_such_route()
         if call.borrows_keys or call.is_preflight or not call.route.is_left_open:
             return True
-        if await directory.accepts(backend, call.authorization):
+        # Another Lifeline guards these routes itself, and may take keys that a question would not carry.
+        if backend.sidecar or await directory.accepts(backend, call.authorization):
             return True
         if self._redirects_for_key(call, backend):
             return False
