@@ -160,6 +160,8 @@ class Roster:
         if member.supervisor:
             with contained():
                 await member.supervisor.close()
+            if member.supervisor.driver.pid:  # After a bug. Its successor needs its GPUs.
+                await keep_running(member.supervisor.close)
         del self.members[backend]
         self._fleet.remove(backend)
         member.has_left.set()

@@ -2,7 +2,9 @@
 
 import sys
 
+import psutil
 import pytest
+import yaml
 
 from tests.admin.client import Operator
 from tests.harness.forks import through_stand_in
@@ -16,11 +18,12 @@ ALWAYS = 10**9
 
 @pytest.fixture
 async def with_bugs(stage):
-    async def start(*bugs, **variables):
-        argv = [sys.executable, "-m", "tests.isolation.buggy", "run", "--port", "0", "--admin-port", "0"]
+    async def start(*bugs, settings=None, **variables):
         engine = through_stand_in([*SIMULATE, "--token-delay", "0.002"], 0.1)
+        verb, *rest = ("serve", "-c", str(settings)) if settings else ("run", "--", *engine)
+        argv = [sys.executable, "-m", "tests.isolation.buggy", verb, "--port", "0", "--admin-port", "0"]
         env = {"LIFELINE_TEST_BUGS": " ".join(bugs), "LIFELINE_HOST": "127.0.0.1"} | variables
-        proxy = stage.spawn([*argv, "--", *engine], Proxy, env=env)
+        proxy = stage.spawn([*argv, *rest], Proxy, env=env)
         await proxy.await_listening()
         await proxy.await_state("ready")
         return proxy
@@ -77,3 +80,13 @@ async def test_an_operators_restart_that_meets_a_bug_ends_and_leaves_no_drain(wi
     operator = Operator(proxy)
     outcomes = [(await operator.await_restart(await operator.post("/restarts")))["state"] for _ in range(2)]
     assert outcomes == ["failed", "done"]
+
+
+async def test_a_replaced_engine_is_stopped_although_the_first_try_meets_a_bug(with_bugs, tmp_path):
+    engine = {"name": "a", "command": through_stand_in(SIMULATE, 0.1)}
+    (path := tmp_path / "lifeline.yaml").write_text(yaml.safe_dump({"backends": [engine]}))
+    proxy = await with_bugs("proxy.supervise.drivers.process:ProcessDriver._stop", settings=path)
+    old = proxy.engine("a")["pid"]
+    await Operator(proxy).reload(backends=[engine | {"env": {"EDITED": "1"}}])
+    await eventually(lambda: len(proxy.logs("engine started")) == 2)
+    assert not psutil.pid_exists(old)
