@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise, takewhile
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from proxy.config import ConfigError
 from proxy.config.values import ASSIGNMENT, SHELL_STRING_FLAG, parse_command
@@ -112,19 +113,23 @@ class CommandLine:
         return {"cert": cert, "key": key, "ca": ca if demand == _CERTIFICATE_REQUIRED else None}
 
     def check_serves_http(self) -> None:
-        if self._file.error:
-            raise ConfigError(self._file.error)
-        for flag in ("--headless", "--grpc"):
-            if self.values(flag) is not None:
-                raise ConfigError(f"With {flag}, vLLM {_NO_HTTP}")
-        with suppress(ValueError):
-            if (count := int(self.option("--api-server-count", "-asc") or 1)) < 1:
-                raise ConfigError(f"With --api-server-count {count}, vLLM {_NO_HTTP}")
-        for words in self._commands_in_shell_string():
-            if (inner := CommandLine(words, {}, self._cwd)).is_vllm:
-                inner.check_serves_http()
+        """A shell string may start headless nodes beside the one that serves."""
+        inner = [CommandLine(words, {}, self._cwd) for words in self._commands_in_shell_string()]
+        engines = [command for command in inner if command.is_vllm] or [self]
+        for engine in engines:
+            if engine._file.error:
+                raise ConfigError(engine._file.error)
+        if all(reasons := [engine._why_no_http() for engine in engines]):
+            raise ConfigError(f"With {reasons[0]}, vLLM {_NO_HTTP}")
 
-    def check_movable(self) -> None:
+    def check_reachable(self, url: str | None) -> None:
+        """At the backend's `url`, or without one at a port of Lifeline's choice."""
+        if url is None:
+            self._check_movable()
+        else:
+            self._check_listens_on(urlsplit(url).port or 0)
+
+    def _check_movable(self) -> None:
         """Refuses a command that would not end up on the port that Lifeline gives it."""
         if self.places_own_port:
             return
@@ -151,7 +156,7 @@ class CommandLine:
         if self._has_shell_string():
             raise ConfigError("A fallback cannot change flags inside a shell string. Give it env instead.")
 
-    def check_listens_on(self, port: int) -> None:
+    def _check_listens_on(self, port: int) -> None:
         """Only for vLLM itself: a wrapper may map one port to another."""
         own = self.option("--port") or str(VLLM_PORT)
         if self._is_vllm_itself and not self.places_own_port and own != str(port):
@@ -184,6 +189,14 @@ class CommandLine:
     @cached_property
     def _file(self) -> VllmFile:
         return read_vllm_file(path) if (path := self.config_path) else VllmFile()
+
+    def _why_no_http(self) -> str | None:
+        if self.is_vllm and (module := self.argv[self._first_argument - 1]).endswith(".grpc_server"):
+            return module
+        with suppress(ValueError):
+            if (count := int(self.option("--api-server-count", "-asc") or 1)) < 1:
+                return f"--api-server-count {count}"
+        return next((flag for flag in ("--headless", "--grpc") if self.values(flag) is not None), None)
 
     def _missing_file(self) -> str | None:
         path = str(self.config_path or "")

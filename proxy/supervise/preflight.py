@@ -89,10 +89,7 @@ def _check_command(backend: BackendSettings, settings: Settings) -> None:
     command.check_serves_http()
     if any(fallback.args or fallback.remove_args for fallback in settings.restart.fallbacks.values()):
         command.check_takes_flags()
-    if backend.url is None:
-        command.check_movable()
-    else:
-        command.check_listens_on(urlsplit(backend.url).port or 0)
+    command.check_reachable(backend.url)
 
 
 def _is_at(backend: BackendSettings, host: str, port: int) -> bool:

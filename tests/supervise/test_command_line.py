@@ -131,6 +131,7 @@ def test_the_engine_is_moved_or_its_placeholders_are_filled(text, argv, env):
         ("bash -euo pipefail -c 'vllm serve m'", "Put --port {port} in it"),
         ("vllm serve m --headless", "With --headless, vLLM opens no HTTP port"),
         ("./start.sh --grpc --port {port}", "With --grpc"),
+        ("python -m vllm.entrypoints.grpc_server --model m", "grpc_server, vLLM opens no HTTP port"),
         ("vllm serve m --api_server_count=0", "With --api-server-count 0"),
         ("sh -c '. env && vllm serve m -asc 0 --port {port}'", "With --api-server-count 0"),
         ("vllm serve m --uds /run/vllm", "Remove --uds"),
@@ -143,6 +144,10 @@ def test_a_command_that_cannot_be_taken_over_is_refused(wrap, text, advice):
     with pytest.raises(ConfigError) as caught:
         check_backends(wrap(text))
     assert advice in str(caught.value)
+
+
+def test_a_shell_string_may_start_a_headless_node_beside_the_one_that_serves(wrap):
+    check_backends(wrap("sh -c 'ssh node-1 vllm serve m --headless & exec vllm serve m --port {port}'"))
 
 
 @pytest.mark.parametrize(

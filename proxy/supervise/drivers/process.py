@@ -55,11 +55,13 @@ class ProcessDriver(Driver):
         return self._process.pid if self._process and not self._process.has_ended else None
 
     async def check(self) -> None:
-        command = self._command(urlsplit(self._backend.url).port or 0)
+        command, engine = self._command(urlsplit(self._backend.url).port or 0), self._engine
+        as_written = CommandLine(engine.command or (), engine.env, engine.cwd)
         try:
             async with asyncio.timeout(CHECK_TIMEOUT):
                 await asyncio.to_thread(command.check_runnable, os.environ)
                 await asyncio.to_thread(command.check_serves_http)
+                await asyncio.to_thread(as_written.check_reachable, engine.url)
         except (ConfigError, TimeoutError) as error:
             raise HopelessError(str(error) or "its files were not read in time.") from None
 
