@@ -131,7 +131,7 @@ class Lineup:
     def _wanted(self) -> dict[str, Entry]:
         """An engine that exists is known by its address, so that editing the list disturbs no other."""
         wanted: dict[str, Entry] = {}
-        for name, engine in self._live.settings.named_backends().items():
+        for name, engine in self._named():
             if engine.dns is None:
                 identity = name if engine.command else str(engine.url)
                 wanted[identity] = Entry(identity, name, engine)
@@ -141,6 +141,29 @@ class Lineup:
                 own_name = f"{name}-{hashlib.sha256(url.encode()).hexdigest()[:6]}"
                 wanted.setdefault(url, Entry(url, own_name, engine.model_copy(update={"url": url})))
         return wanted
+
+    def _named(self) -> list[tuple[str, BackendSettings]]:
+        """A child with no name of its own keeps the one that it has, wherever its entry moves in the list."""
+        listed = self._live.settings.named_backends()
+        unnamed = [name for name, engine in listed.items() if engine.command and not engine.name]
+        given = listed.keys() - unnamed
+        running = {
+            member.backend.identity: member.settings
+            for member in self._members.values()
+            if member.backend.supervised and member.backend.identity not in given
+        }
+        names: dict[str, str] = {}
+        for place, name in sorted(product(unnamed, running), key=lambda pair: pair[0] != pair[1]):
+            if place not in names and name in running and _is_same_engine(running[name], listed[place]):
+                names[place] = name
+                del running[name]
+        kept = set(names.values())
+        taken = kept | (listed.keys() - names.keys())
+        spare = (free for index in count() if (free := f"replica-{index}") not in taken)
+        return [
+            (names.get(place) or (next(spare) if place in kept else place), engine)
+            for place, engine in listed.items()
+        ]
 
     def _follow_renames(self, wanted: dict[str, Entry]) -> None:
         """Files each child whose name has gone under the new name whose settings are most like its own."""

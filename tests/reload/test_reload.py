@@ -179,6 +179,8 @@ async def test_an_edit_to_vllms_file_stops_nothing_and_counts_from_the_next_star
     failure = await proxy.reloading(lambda: path.write_text("api-key: [first-key\n"))
     assert "vllm.yaml:2: not valid YAML" in failure["reason"]
     assert "vllm.yaml:2" in (await operator.restart("replica-0"))["detail"]
+    await proxy.reloading(lambda: path.write_text("api-key: first-key\nuds: /run/vllm\n"))
+    assert "Remove --uds" in (await operator.restart("replica-0"))["detail"]
     await proxy.reloading(lambda: path.write_text("api-key: first-key\napi-key: second-key\n"))
     assert "more than once" in (await operator.get("/status"))["last_reload"]["warnings"][0]
     assert ((await post(proxy)).status, proxy.history("replica-0")) == (200, ["ready"])
@@ -370,6 +372,17 @@ async def test_engines_that_are_renamed_and_edited_at_once_are_replaced_in_turn(
         "backend joined",
         "backend ready",
     ] * 2
+
+
+async def test_an_unnamed_engine_is_left_running_when_its_place_in_the_list_changes(stage):
+    first, second = ({"command": children("--served-model-name", model)[0]["command"]} for model in "AB")
+    proxy = await stage.lifeline("serve", backends=[first, second], restart=QUICK, hold={"timeout": 0})
+    operator = Operator(proxy)
+    assert (await operator.reload(backends=[second]))["restart"] is None
+    await await_backends(proxy, "replica-1")
+    assert (await operator.reload(backends=[second, first]))["restart"] is None
+    await await_backends(proxy, "replica-0", "replica-1")
+    assert proxy.history("replica-1") == ["ready"]
 
 
 async def test_a_drain_outlasts_the_replacement_of_its_backend(stage, tmp_path):
