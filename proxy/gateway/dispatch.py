@@ -61,7 +61,7 @@ class Dispatcher:
     async def dispatch(self, call: Call, client: Downstream) -> Answer | None:
         """The answer, or None if it went to the client as it came. Raises ProxyError."""
         self._budget.deposit(monotonic())
-        stream = None
+        stream = outcome = None
         if call.intent.stream:
             await call.give_way()
             stream = self._resumer.follow(call)
@@ -74,7 +74,7 @@ class Dispatcher:
                 stream.note_loss()
             raise
         finally:
-            self._usher.poison.note_end(call)
+            self._usher.poison.note_end(call, is_answered=outcome is not None)
             if stream is not None:
                 stream.close()
         return outcome.answer

@@ -8,6 +8,7 @@ from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
 from tests.poison.cast import POISON, broken, deaths, fragile, refusal
 from tests.resume.asks import chat
+from tests.sidecar.talk import HOP
 
 pytestmark = pytest.mark.usefixtures("forked_engines")
 
@@ -55,7 +56,9 @@ async def test_the_last_to_arrive_kills_two_although_the_others_join_it(stage):
 
 
 async def test_one_that_hides_among_later_arrivals_kills_three_at_most(stage):
-    proxy = await stage.run(*fragile(after_tokens=1), "--prefill-delay", 0.7, "--token-delay", 0.2)
+    """The turns of the suspects take longer than `max_wait`, which must not bring them together."""
+    flags = *fragile(after_tokens=1), "--prefill-delay", 0.7, "--token-delay", 0.2
+    proxy = await stage.run(*flags, poison={"max_wait": 0.8})
     await proxy.await_features(1)
     poison = asyncio.ensure_future(refusal(stage.openai(proxy), **POISON, stream=True))
     await proxy.await_metric("lifeline_backend_requests_in_flight", 1)
@@ -69,6 +72,14 @@ async def test_one_that_hides_among_later_arrivals_kills_three_at_most(stage):
 async def test_a_stream_that_kills_late_is_stopped_at_the_third_death(stage):
     engines, proxy = await front(stage, 4, *fragile(after_tokens=8), "--token-delay", 0.02)
     assert (await refusal(stage.openai(proxy), **POISON, stream=True)).code == "request_quarantined"
+    assert await broken(engines) == 3
+
+
+async def test_one_that_kills_late_does_not_escape_by_giving_up_its_retries(stage):
+    engines, proxy = await front(stage, 4, *fragile(after_tokens=8), "--token-delay", 0.02)
+    client = stage.openai(proxy)
+    errors = [await refusal(client, **POISON, stream=True, extra_headers=HOP) for _ in range(4)]
+    assert [error.code for error in errors] == ["engine_dead"] * 3 + ["request_quarantined"]
     assert await broken(engines) == 3
 
 

@@ -57,20 +57,8 @@ class Deaths:
         )
         return [each for each in deaths if (each.confirmed_at or since) > since and not each.is_explained]
 
-    def strikes(self, call: Call, setback: Setback, known: list[Strike]) -> list[Strike]:
-        """What a failure adds. One that came late in the request counts only as a repeat of another."""
-        if setback.failure.kind not in _MANNERS:
-            return []
-        if (strike := self._strike(call, setback)).is_early:
-            return [strike]
-        own = (self._strike(call, each) for each in call.setbacks if each.failure.kind in _MANNERS)
-        # Where no events show how far it had come, any point may be the same.
-        repeated = [
-            each
-            for each in known or own
-            if each.death is not strike.death and (not call.intent.stream or each.is_at_same_point(strike))
-        ]
-        return [*repeated, strike] if repeated else []
+    def strikes(self, call: Call, setbacks: list[Setback]) -> list[Strike]:
+        return [self._strike(call, each) for each in setbacks if each.failure.kind in _MANNERS]
 
     def _strike(self, call: Call, setback: Setback) -> Strike:
         backend, visit, manner = setback.backend, setback.visit, _MANNERS[setback.failure.kind]

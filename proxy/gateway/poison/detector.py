@@ -27,6 +27,7 @@ from proxy.gateway.poison.strikes import (
     Suspect,
     Verdict,
     accuse,
+    may_be_chance,
 )
 from proxy.gateway.recorder import Recorder
 from proxy.wire.errors import ProxyError
@@ -46,6 +47,7 @@ class PoisonDetector:
         self._live = live
         self._recorder = recorder
         self._suspects: dict[str, Suspect] = {}  # Oldest first.
+        self._late_failures: dict[str, Strike] = {}  # Of requests that are not suspects yet. Oldest first.
         fleet.subscribe(self._on_change)
 
     def last_strike(self, call: Call) -> Strike | None:
@@ -68,7 +70,7 @@ class PoisonDetector:
 
         async def until(is_over: Callable[[], object], patience: float, *, to_be_sent: bool = False) -> bool:
             while self.last_strike(call) is strike:
-                fit, tick = call.fit_backends(), TICK * (1 + len(self._suspects) / 100)
+                fit, tick = call.fit_backends(), TICK * (1 + len(death.suspects) / 100)
                 if to_be_sent and (not fit or self._picker.prefers_fallback(call, fit)):
                     await self._picker.hold(call)
                 elif patience < 0 or is_over():
@@ -88,9 +90,11 @@ class PoisonDetector:
                 # A rival whose client has left is not cleared, and then only a third death can tell.
                 is_sure = all(each.verdict is Verdict.CLEARED or each.calls for each in rivals)
                 if is_known and len(suspect.counted) > (1 if is_sure else 2):
-                    raise self._convict(suspect)
+                    raise self._convict(call)
         await until(lambda: not _spares_last_replica(call, death, strike), 0.8 * settings.hold.timeout)
-        patience = settings.poison.max_wait - LOG_LAG
+        patience, strikes = settings.poison.max_wait - LOG_LAG, suspect.counted
+        if len(strikes) > 1 and not may_be_chance(strikes, self.deaths.unexplained(call.pool.backends)):
+            patience = max(patience, settings.hold.timeout)  # A death under a group would name nobody.
         is_its_turn = await until(lambda: _take_turn(suspect, death), patience, to_be_sent=True)
         if not is_its_turn and self.last_strike(call) is strike:
             suspect.verdict = Verdict.UNTRIED
@@ -134,17 +138,20 @@ class PoisonDetector:
         return True
 
     def note_failure(self, call: Call, setback: Setback) -> None:
-        settings, suspect = self._live.settings.poison, self._suspects.get(call.fingerprint)
-        if not settings.enabled or call.route.task is None or (suspect and call.went_to_broken_engine):
+        applies = self._live.settings.poison.enabled and call.route.task is not None
+        if not (applies and (strikes := self.deaths.strikes(call, [setback]))):
             return
-        strikes = self.deaths.strikes(call, setback, suspect.strikes if suspect else [])
-        name = call.fingerprint = call.fingerprint or (fingerprint(call.request) if strikes else "")
-        if not strikes or self.quarantine.find(name) or len(self._suspects) >= MAX_SUSPECTS:
+        name = call.fingerprint = call.fingerprint or fingerprint(call.request)
+        suspect, last = self._suspects.get(name), strikes[0]
+        if self.quarantine.find(name) or (suspect and call.went_to_broken_engine):
             return
-        body = call.request.body if settings.keep_requests else None
-        suspect = self._suspects.setdefault(
-            name, Suspect(name, call.route.label, call.id, call.key_name, body)
-        )
+        if not last.is_early:  # Then it counts only as a repeat. Without events, any point may be the same.
+            known = suspect.strikes if suspect else self._recall(call, last)
+            earlier = (each for each in known if each.death is not last.death)
+            strikes[:0] = [each for each in earlier if not call.intent.stream or each.is_at_same_point(last)]
+            if len(strikes) == 1:
+                return
+        suspect = self._suspects.setdefault(name, Suspect(name, call.route.label, call.id, call.key_name))
         suspect.calls.add(call)
         for strike in strikes:
             if all(known.death is not strike.death for known in suspect.strikes):
@@ -152,30 +159,40 @@ class PoisonDetector:
                 suspect.verdict, suspect.rivals = Verdict.SUSPECTED, None
                 insort(strike.death.suspects, suspect, key=lambda each: each.strikes[-1].arrived_at)
         self._recorder.suspected(setback.backend, suspect)
+        if len(self._suspects) > MAX_SUSPECTS:
+            self._close(next(iter(self._suspects.values())), Verdict.UNTRIED)
 
-    def note_end(self, call: Call) -> None:
+    def note_end(self, call: Call, *, is_answered: bool) -> None:
+        if is_answered:
+            self._late_failures.pop(call.fingerprint, None)
         if suspect := self._suspects.get(call.fingerprint):
             suspect.calls.discard(call)
 
     def adopt(self, call: Call, cause: str | None, incident: str | None) -> ProxyError:
         """A sidecar has quarantined the request. The other replicas must not have to find that out too."""
-        name = call.fingerprint = call.fingerprint or fingerprint(call.request)
-        return self._convict(
-            self._suspects.get(name) or Suspect(name, call.route.label, call.id), cause, incident
-        )
+        call.fingerprint = call.fingerprint or fingerprint(call.request)
+        return self._convict(call, cause, incident)
 
-    def _convict(self, suspect: Suspect, cause: str | None = None, incident: str | None = None) -> ProxyError:
+    def _recall(self, call: Call, last: Strike) -> list[Strike]:
+        """Its failures so far. The last is kept, since it may be the client that tries again."""
+        before = self._late_failures.pop(call.fingerprint, None)
+        self._late_failures[call.fingerprint] = last
+        if len(self._late_failures) > MAX_SUSPECTS:
+            del self._late_failures[next(iter(self._late_failures))]
+        own = self.deaths.strikes(call, call.setbacks)
+        return [before, *own] if before and before.stands and last.at - before.at < LIFETIME else own
+
+    def _convict(self, call: Call, cause: str | None = None, incident: str | None = None) -> ProxyError:
+        suspect = self._suspects.get(call.fingerprint) or Suspect(call.fingerprint, call.route.label, call.id)
         deaths, settings = [strike.death for strike in suspect.counted], self._live.settings.poison
         for death in reversed(deaths):
             cause = cause or (death.diagnosis.cause if death.diagnosis else None)
             incident = incident or death.incident
             death.has_culprit = True
-        named, since = (
-            (suspect.fingerprint, suspect.route, suspect.request_id, cause or "unknown"),
-            time.time(),
-        )
+        named = suspect.fingerprint, suspect.route, suspect.request_id, cause or "unknown", incident
+        since, body = time.time(), call.request.body if settings.keep_requests else None
         commands = frozenset(death.command for death in deaths)
-        entry = Entry(*named, incident, since, since + settings.quarantine_for, commands, body=suspect.body)
+        entry = Entry(*named, since, since + settings.quarantine_for, commands, body=body)
         if settings.enabled:
             self.quarantine.add(entry)
         self._close(suspect, Verdict.QUARANTINED)
@@ -204,7 +221,7 @@ class PoisonDetector:
     def _close(self, suspect: Suspect, verdict: Verdict) -> None:
         if self._suspects.pop(suspect.fingerprint, None) is None:
             return
-        suspect.verdict, suspect.calls, suspect.body = verdict, set(), None
+        suspect.verdict, suspect.calls = verdict, set()
         for strike in suspect.strikes:
             strike.death.suspects.remove(suspect)
         self._recorder.suspected(suspect.strikes[-1].death.backend, suspect)

@@ -99,7 +99,6 @@ class Suspect:
     route: str
     request_id: str
     key_name: str | None = None
-    body: bytes | None = field(default=None, repr=False)  # Only with `poison.keep_requests`.
     strikes: list[Strike] = field(default_factory=list)
     rivals: list["Suspect"] | None = None  # Once it is accused: those that may have done it instead.
     verdict: Verdict = Verdict.SUSPECTED
@@ -131,11 +130,18 @@ def accuse(death: Death, recent_deaths: Collection[Death]) -> None:
 
 def is_enough(strikes: list[Strike], recent_deaths: Collection[Death], *, is_alone: bool) -> bool:
     first, last = strikes[0], strikes[-1]
-    is_from_outside = last.manner is Manner.KILLED and any(strike.age > AT_ONCE for strike in strikes)
-    others_died = len(set(recent_deaths) - {strike.death for strike in strikes})
-    if others_died > 1 or is_from_outside:  # Then two deaths under one request may well be chance.
-        is_telling = others_died <= MANY_DEATHS and all(map(last.is_at_same_point, strikes))
-        return len(strikes) >= (3 if is_telling else 4)
+    if may_be_chance(strikes, recent_deaths):
+        is_calm = _other_deaths(strikes, recent_deaths) <= MANY_DEATHS
+        return len(strikes) >= (3 if is_calm and all(map(last.is_at_same_point, strikes)) else 4)
     # The others came after its head start, so a death that they caused would have come later.
     is_in_time = is_alone or last.age < first.age + HEAD_START / 2
     return len(strikes) > 2 or (first.is_early and last.is_early and is_in_time)
+
+
+def may_be_chance(strikes: list[Strike], recent_deaths: Collection[Death]) -> bool:
+    is_from_outside = any(strike.manner is Manner.KILLED and strike.age > AT_ONCE for strike in strikes)
+    return is_from_outside or _other_deaths(strikes, recent_deaths) > 1
+
+
+def _other_deaths(strikes: list[Strike], recent_deaths: Collection[Death]) -> int:
+    return len(set(recent_deaths) - {strike.death for strike in strikes})
