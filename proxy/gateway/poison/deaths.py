@@ -1,7 +1,5 @@
 """Keeps each backend's recent deaths, and makes strikes of a request's failures."""
 
-import math
-import re
 from time import monotonic
 
 from proxy.diagnose.diagnosis import Scope
@@ -51,10 +49,8 @@ class Deaths:
         self.of(backend, backend.deaths).has_culprit = True
 
     def unexplained(self, backends: list[Backend]) -> list[Death]:
-        deaths, since = (
-            (each for one in backends for each in self._by_run[one].values()),
-            monotonic() - RECENT,
-        )
+        deaths = (each for one in backends for each in self._by_run[one].values())
+        since = monotonic() - RECENT
         return [each for each in deaths if (each.confirmed_at or since) > since and not each.is_explained]
 
     def strikes(self, call: Call, setbacks: list[Setback]) -> list[Strike]:
@@ -66,14 +62,7 @@ class Deaths:
         stopped_before = manner is Manner.HUNG or (found and found.cause.endswith("_timeout"))
         age = max(visit.outlived, 0) if stopped_before else visit.age
         young = RECENTLY_ARRIVED if found and found.scope is Scope.REQUEST else JUST_ARRIVED
-        is_early, arrived_at = (
-            events < EVENTS_TO_PASS if call.intent.stream else age < young,
-            setback.at - visit.age,
-        )
-        # vLLM puts a prefix before the id that it was given, and may append more.
-        own_id = rf"(?:\d+_)?[a-z]+-{re.escape(call.id)}(?:-|$)"
-        if found and any(re.match(own_id, named) for named in found.singled_out):
-            is_early, arrived_at = True, math.inf
+        is_early = events < EVENTS_TO_PASS if call.intent.stream else age < young
         evidence = backend.evidence if backend.deaths == setback.deaths_before else None
         death = self.of(backend, setback.deaths_before)
-        return Strike(death, arrived_at, setback.at, age, events, is_early, manner, evidence)
+        return Strike(death, setback.at - visit.age, setback.at, age, events, is_early, manner, evidence)

@@ -58,7 +58,7 @@ class Death:
 @dataclass(frozen=True, slots=True, eq=False)
 class Strike:
     death: Death
-    arrived_at: float  # Infinite, and so the last, if the engine's crash dump singles the request out.
+    arrived_at: float
     at: float
     age: float  # Of the request, when the engine stopped working.
     events: int = 0  # Of a stream.
