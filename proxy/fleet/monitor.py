@@ -91,7 +91,8 @@ class Monitor:
             if verdict and verdict.state is not backend.state:
                 backend.move(verdict.state, verdict.reason, hung=verdict.hung)
                 continue
-            self._attend_to_waiting_requests(evidence, now)
+            with contained():  # Without the probes below, a healthy engine would look silent.
+                self._attend_to_waiting_requests(evidence, now)
             for probe in due_probes(backend.state, evidence, now, settings):
                 is_idle = probe not in running or running[probe].done()
                 if is_idle and (probe is Probe.HEALTH or self._takes_requests()):

@@ -54,7 +54,7 @@ class Door:
 
     @property
     def allows_chaining(self) -> bool:
-        """Whether a sender may say that it is a Lifeline, and so take over the retries and the trials."""
+        """Whether a sender may say that it is a Lifeline, and so take over the retries."""
         return self._live.settings.access.allow_chaining
 
     async def admit(self, call: Call, request: Incoming) -> None:

@@ -217,7 +217,7 @@ class Attempt:
             return Outcome(Failure(FailureKind.CUT if self.sent_at else FailureKind.UNREACHABLE, str(error)))
         if not self._done.done():
             call.attempts += self.sent_at is None
-            call.backend, self.sent_at = backend, monotonic()
+            call.backend, self.sent_at = backend, self.sent_at or monotonic()
             call.awaits_engine &= call.intent.stream  # A stream waits until its output goes on.
             request = call.request_for(backend, self.leg.build_request())
             if self._means.tracer is not None:

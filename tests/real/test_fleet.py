@@ -68,11 +68,15 @@ async def test_cors_is_the_engines_and_the_route_that_it_leaves_open_is_guarded(
     assert (await post(gateway, body, "/invocations")).status == 401
 
 
-async def test_a_stored_response_is_found_and_is_gone_after_a_death(stage, vllm, gateway):
+async def test_a_stored_response_is_found_for_its_maker_alone_and_is_gone_after_a_death(stage, vllm, gateway):
     if not vllm.is_current:
         pytest.skip("this release has no Responses API")
     fields = {"model": vllm.model, "max_output_tokens": 4}
-    response, _ = await create(stage.openai(vllm.proxy), **fields)
+    real = {"url": vllm.proxy.engine("replica-0")["url"], "api_key": "engine-key"}
+    second = await stage.lifeline("serve", backends=[real], access={"keys": ["client-key", "other-key"]})
+    response, _ = await create(stage.openai(second), **fields)
+    with pytest.raises(openai.NotFoundError):
+        await stage.openai(second, api_key="other-key").responses.retrieve(response.id)
     client = stage.openai(gateway)
     assert (await client.responses.retrieve(response.id)).output_text == response.output_text
     assert (await create(client, previous_response_id=response.id, **fields))[1] == "real"
