@@ -72,6 +72,8 @@ class Evidence:
     vitals_at: float = NEVER
 
     progress_at: float = NEVER
+    backlog_at: float = NEVER  # The last progress that came from a stream whose reader had held it back.
+    live_before_backlog: float = NEVER
     has_served: bool = False  # Whether a client has had output, as against a probe.
     stalled_at: float = NEVER  # When a silence was last seen to be more than a long queue.
     # The start of a stall with requests in the engine's batch. No client can hold a working batch still.
@@ -91,6 +93,15 @@ class Evidence:
             self.work_changed_at = now
         self.work += change
         self.answering += change if answering else 0
+
+    @property
+    def live_at(self) -> float:
+        """The last progress that shows the engine alive. What waited in a socket may have outlasted it."""
+        return self.live_before_backlog if self.progress_at == self.backlog_at else self.progress_at
+
+    def record_backlog(self, now: float) -> None:
+        self.live_before_backlog = self.live_at
+        self.progress_at = self.backlog_at = now
 
     def silence(self, now: float) -> float:
         """For how long the engine has owed something and shown no progress."""

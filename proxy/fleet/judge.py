@@ -59,7 +59,7 @@ def liveness(evidence: Evidence, since: float) -> Liveness | None:
     if evidence.health_failures:
         return Liveness.FAILING if evidence.health_at >= since else None
     canary = evidence.canary if evidence.canary_at >= since else Canary.NONE
-    if canary is Canary.FINISHED or evidence.progress_at > since + STALE_OUTPUT:
+    if canary is Canary.FINISHED or evidence.live_at > since + STALE_OUTPUT:
         return Liveness.ALIVE
     if canary in (Canary.LOST, Canary.ERROR):
         return Liveness.FAILING

@@ -32,6 +32,7 @@ class Lease:
         "authorization",
         "began_at",
         "tenant",
+        "was_held_back",
     )
 
     def __init__(
@@ -43,7 +44,7 @@ class Lease:
         self._backend = backend
         self._evidence = backend.evidence
         self._task = task
-        self._owed = self._answering = False
+        self._owed = self._answering = self.was_held_back = False
         backend.leases.add(self)
         self.set_waiting(True)
 
@@ -53,6 +54,7 @@ class Lease:
 
     def set_waiting(self, waiting: bool) -> None:
         """False while the request's own reader holds it back."""
+        self.was_held_back |= not waiting
         owed = waiting and self._task is not None
         if owed != self._owed:
             self._owed = owed
@@ -61,7 +63,10 @@ class Lease:
     def record_progress(self) -> None:
         if self._task is None:
             return
-        self._evidence.progress_at = monotonic()
+        if self.was_held_back:
+            self._evidence.record_backlog(monotonic())
+        else:
+            self._evidence.progress_at = monotonic()
         if not self._answering:
             self._answering = self._evidence.has_served = True
             self._evidence.answering += self._owed

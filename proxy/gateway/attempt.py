@@ -230,7 +230,8 @@ class Attempt:
     def _open_lane(self, run: TokenRun) -> Shortcut | None:
         if self._turn.is_on_trial or not self._client.is_chunked:
             return None
-        if self._client.outbox.is_behind:  # The lane would overtake what waits there.
+        # The lane would overtake what waits in the outbox, and take old tokens for signs of life.
+        if self._client.outbox.is_behind or self._lease.was_held_back:
             return None
         self._events, self._lane = self.events, Lane(run, self._client, self._evidence)
         return self._lane.carry

@@ -3,13 +3,18 @@
 import asyncio
 import os
 import threading
+import time
 
+import pytest
 import uvloop
 
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.judge import Liveness
+from proxy.fleet.lease import Lease
 from proxy.fleet.state import State
 from proxy.supervise.output import open_pipe
 from proxy.wire.failures import Failure, FailureKind
+from proxy.wire.routes import Task
 from tests.forwarding.raw_http import ask, request
 from tests.forwarding.scripted import answer
 from tests.harness.waiting import eventually
@@ -79,3 +84,17 @@ async def test_a_doubt_is_settled_by_sleep_although_a_canary_waits_inside_the_en
     await asyncio.sleep(0)
     backend.move(State.SLEEPING, "its metrics say so")
     assert not await asyncio.wait_for(asking, 5)
+
+
+@pytest.mark.parametrize(("held_back", "expected"), [([True], None), ([False, True], Liveness.ALIVE)])
+async def test_tokens_that_waited_for_a_slow_reader_do_not_vouch_for_the_engine(held_back, expected):
+    """They would settle the doubt about a Responses stream that the engine aborted as it died."""
+    backend = Fleet().add("engine", "http://engine")
+    doubted_at = time.monotonic() - 1
+    for was_held_back in held_back:
+        lease = Lease(backend, None, Task.GENERATE)
+        lease.set_waiting(not was_held_back)
+        lease.set_waiting(True)
+        lease.record_progress()
+    assert backend.liveness_since(doubted_at) is expected
+    assert backend.evidence.progress_at > doubted_at  # It is no stall either.
