@@ -19,6 +19,7 @@ class Cutter:
         self.engine_url, self.http = engine_url, http
         self.legs = defaultdict(list) if legs is None else legs  # Each request's bodies, by its `x-case`.
         self.repeats_first_legs = False  # A real engine is too slow to answer anew for every cut.
+        self.pause = 0  # Seconds between two pieces of a stream.
         self._first_legs = {}
         self.edit_request = lambda body, leg: body
         self.edit_stream = lambda stream, leg: stream
@@ -53,7 +54,7 @@ class Cutter:
         try:
             for piece in _pieces(sent, random.Random(case)):
                 await response.write(piece)
-                await asyncio.sleep(0)
+                await asyncio.sleep(self.pause)
         except ConnectionError:
             return response
         if sent != answer and request.transport:

@@ -62,6 +62,7 @@ async def test_a_body_of_millions_of_values_is_passed_on_unread(rig):
 
 async def test_past_the_bound_on_all_records_a_stream_goes_on_but_cannot_be_resumed(rig):
     await rig.start(limits={"max_total_answers": "16KiB"})
+    rig.edit(pause=0.001)  # A burst can put the client behind, and at this bound it would be cut off.
     assert await rig.cut(CHAT, LONG) == await rig.unbroken(CHAT, LONG)
     broken = await rig.cut(CHAT, LONG, 1990)
     assert "limits.max_total_answers" in broken.error["message"]
