@@ -121,9 +121,8 @@ class Replacement:
 
     async def _await_start_of(self, backend: Backend) -> None:
         self.backend, self._ending, self._step.backend = backend, None, backend.name
-        backend.is_awaited = (
-            True  # Requests stay held through a failed start, even while restarts are paused.
-        )
+        # Requests stay held through a failed start, even while restarts are paused.
+        backend.is_awaited = True
         try:
             await self._await_start()
         finally:

@@ -31,7 +31,7 @@ from proxy.gateway.upstream import Upstream
 from proxy.observe.logs import Logs
 from proxy.observe.metrics import Metrics
 from proxy.observe.request_recorder import RequestRecorder
-from proxy.supervise.command_line import CommandLine
+from proxy.supervise.preflight import command_lines
 
 _CROWDED = "connections wait to be accepted: raise the limit on open files"
 
@@ -122,5 +122,4 @@ class RequestPath:
 
 
 def _limits_origins(settings: Settings) -> bool:
-    commands = (CommandLine(each.command, each.env, each.cwd) for each in settings.backends if each.command)
-    return any(command.option("--allowed-origins") for command in commands)
+    return any(command.option("--allowed-origins") for command in command_lines(settings))

@@ -9,7 +9,7 @@ from typing import Any
 
 from proxy.config.credentials import digest
 from proxy.fleet.backend import Backend, Change
-from proxy.fleet.engine_client import EngineClient, NoReplyError, Reply
+from proxy.fleet.engine_client import UNAUTHORIZED, EngineClient, NoReplyError, Reply
 from proxy.fleet.evidence import NEVER
 from proxy.fleet.fleet import Fleet, Notice
 from proxy.fleet.per_backend import PerBackend
@@ -24,7 +24,6 @@ QUESTION_TIMEOUT = 2.0
 SPACING = 0.1  # Clients can cause questions, and must not cause a flood of them.
 QUESTIONS_PER_SECOND = 100  # To all engines together.
 MAX_MODELS, MAX_ACCEPTED = 10_000, 256
-_REFUSALS = (401, 403)
 _STRANGER = "https://lifeline.invalid"  # An engine that allows this origin allows any.
 
 
@@ -119,9 +118,9 @@ class Directory:
         if not self._may_refuse(backend, digest(authorization or "")):
             return True
         status = await self._ask(backend, authorization)
-        if status not in (200, 404, *_REFUSALS):
+        if status not in (200, 404, *UNAUTHORIZED):
             raise NoReplyError(f"got {status} from /v1/models")
-        return status not in _REFUSALS
+        return status not in UNAUTHORIZED
 
     async def has_root(self, backend: Backend, root: str, authorization: str | None) -> bool:
         """Whether that is the engine's `--root-path`. Raises NoReplyError."""
@@ -215,7 +214,7 @@ class Directory:
             authorization, backend, "/v1/models", QUESTION_TIMEOUT, None, {"Origin": _STRANGER}
         )
         listing, mark = self._listings[backend], digest(authorization or "")
-        if reply.status in _REFUSALS:
+        if reply.status in UNAUTHORIZED:
             listing.wants_key = True
             if mark in listing.accepted:  # Its keys have changed.
                 listing.accepted.clear()

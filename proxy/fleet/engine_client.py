@@ -16,6 +16,7 @@ from proxy.fleet.backend import Backend
 # Tells a Lifeline further on that this one does the retrying, holding and resuming.
 HOP_HEADER = "x-lifeline-hop"
 MAX_REPLY = 16 * 1024 * 1024
+UNAUTHORIZED = (401, 403)
 # Lifeline's own machine is short of something, which says nothing of the engine.
 LOCAL_ERRNOS = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 _ROUTE_ERRNOS = frozenset({errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN})

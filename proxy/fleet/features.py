@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from proxy.fleet.engine_client import Reply
+from proxy.fleet.engine_client import UNAUTHORIZED, Reply
 from proxy.wire import sse
 from proxy.wire.dialects import CHOICES
 from proxy.wire.failures import EngineError, Failure, FailureKind, parse_object
@@ -84,7 +84,7 @@ async def discover(ask: Question, on_lenient: Callable[[], None]) -> Features:
 
 
 def _decisive(reply: Reply) -> Reply:
-    if reply.status in (401, 403):
+    if reply.status in UNAUTHORIZED:
         raise UndecidedError(wants_key=True)
     if reply.status == 429 or (reply.status >= 500 and reply.status != 501):
         raise UndecidedError

@@ -9,7 +9,7 @@ from typing import Any
 
 from proxy.config import HealthSettings
 from proxy.fleet.backend import Backend
-from proxy.fleet.engine_client import EngineClient, NoReplyError, Reply
+from proxy.fleet.engine_client import UNAUTHORIZED, EngineClient, NoReplyError, Reply
 from proxy.fleet.evidence import Canary, Health, Vitals
 from proxy.fleet.features import base_model
 from proxy.fleet.liaison import describe, health_behind
@@ -24,7 +24,6 @@ _VITAL_SERIES = re.compile(
     rb"|num_requests_running)(\{[^\n]*\})? ([0-9.e+-]+)"
 )
 _NO_KV_CACHE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*\bnum_gpu_blocks="None"')
-_UNAUTHORIZED = (401, 403)
 _CANARY_FORMS: dict[Task, tuple[str, dict[str, Any]]] = {
     Task.GENERATE: ("/v1/completions", {"prompt": "ping", "max_tokens": 1, "temperature": 0}),
     Task.EMBED: ("/v1/embeddings", {"input": "ping"}),
@@ -136,7 +135,7 @@ class Probes:
         """Lifeline's own, or else that of a client whom the engine keeps waiting."""
         backend = self._backend
         reply = await self._client.ask(backend, path, self._patience, body)
-        if reply.status not in _UNAUTHORIZED:
+        if reply.status not in UNAUTHORIZED:
             return reply
         self.lacks_key = True
         if (borrowed := backend.borrowed_key.authorization) is None:

@@ -100,7 +100,7 @@ class Call:
     unfit: set[Backend] = field(default_factory=set)  # They lack its model, or a safe way to resume it.
     preferred: Backend | None = None  # It goes nowhere else while this one is available.
     went_to_broken_engine: bool = False  # As a suspect, so that this failure says nothing of it.
-    fingerprint: str = ""  # Computed only while some request is under suspicion.
+    fingerprint: str = ""  # Computed only once it has failed, or while some request is under suspicion.
     crowded_out: int = 0  # Failures for an engine's want of descriptors, which cost no attempt.
     waiting_since: float | None = None
     queued_since: float | None = None

@@ -21,7 +21,7 @@ from proxy.gateway.realtime import Realtime
 from proxy.gateway.recorder import Recorder
 from proxy.gateway.routing.router import Router
 from proxy.gateway.tracing import Tracer
-from proxy.wire.errors import Code, ProxyError
+from proxy.wire.errors import Code, ProxyError, internal_error
 from proxy.wire.failures import EngineError
 from proxy.wire.hop import Report
 from proxy.wire.routes import REALTIME
@@ -82,9 +82,7 @@ class Gateway:
                 self._fail(call, client, error)
             except Exception as error:  # noqa: BLE001 - even a bug here must not be an opaque 500.
                 self._recorder.crashed(call, error)
-                self._fail(
-                    call, client, ProxyError(Code.INTERNAL_ERROR, "Lifeline failed. Its log has the details.")
-                )
+                self._fail(call, client, internal_error())
             return await client.finish()
         finally:
             client.close()

@@ -21,7 +21,7 @@ from proxy.gateway.incoming import FromAiohttp, Incoming
 from proxy.gateway.picker import Picker
 from proxy.gateway.routing.router import Router
 from proxy.wire.client_json import read_fields, read_text
-from proxy.wire.errors import Code, ProxyError
+from proxy.wire.errors import Code, ProxyError, internal_error
 from proxy.wire.failures import EngineError, Failure, FailureKind, judge_error
 from proxy.wire.http import header_text
 from proxy.wire.intent import with_model
@@ -133,7 +133,7 @@ class _Bridge:
             raise
         except Exception:
             await self.hang_up()
-            await self._fail(ProxyError(Code.INTERNAL_ERROR, "Lifeline failed. Its log has the details."))
+            await self._fail(internal_error())
             raise
 
     async def hang_up(self) -> None:

@@ -94,11 +94,15 @@ class PodWatch:
         if event.type == "ERROR":
             status = decode(event.object, Status)
             raise ApiError(f"the API server ended the watch: {status.message[:400]}", status.code)
-        self._version = decode(event.object, Bookmark).metadata.resource_version
+        if event.type not in ("ADDED", "MODIFIED", "DELETED"):
+            self._version = decode(event.object, Bookmark).metadata.resource_version
+            return
+        pod = decode(event.object, Pod)
+        self._version = pod.metadata.resource_version
         if event.type == "DELETED":
-            self._audience.lost(decode(event.object, Pod))
-        elif event.type in ("ADDED", "MODIFIED"):
-            self._audience.saw(decode(event.object, Pod))
+            self._audience.lost(pod)
+        else:
+            self._audience.saw(pod)
 
     def _rejoice(self) -> None:
         if not self.is_current:

@@ -56,11 +56,13 @@ def check_runnable(name: str, backend: BackendSettings) -> None:
 
 
 def vllm_files(settings: Settings) -> list[Path]:
-    return [path for command in _commands(settings) if (path := command.config_path)]
+    return [path for command in command_lines(settings) if (path := command.config_path)]
 
 
 def command_warnings(settings: Settings) -> list[str]:
-    return list(dict.fromkeys(warning for command in _commands(settings) for warning in command.warnings()))
+    return list(
+        dict.fromkeys(warning for command in command_lines(settings) for warning in command.warnings())
+    )
 
 
 def is_backend_address(settings: Settings, host: str, port: int) -> bool:
@@ -68,7 +70,7 @@ def is_backend_address(settings: Settings, host: str, port: int) -> bool:
     return any(_is_at(backend, host, port) for backend in (*settings.backends, *beside))
 
 
-def _commands(settings: Settings) -> list[CommandLine]:
+def command_lines(settings: Settings) -> list[CommandLine]:
     return [CommandLine(each.command, each.env, each.cwd) for each in settings.backends if each.command]
 
 

@@ -25,8 +25,11 @@ class Deaths:
 
     def of(self, backend: Backend, run: int) -> Death:
         """Runs are numbered by the deaths before them."""
-        self._by_run[backend].pop(run - KEPT, None)
-        return self._by_run[backend].setdefault(run, Death(backend, backend.command))
+        by_run = self._by_run[backend]
+        by_run.pop(run - KEPT, None)
+        if run not in by_run:
+            by_run[run] = Death(backend, backend.command)
+        return by_run[run]
 
     def observe(self, backend: Backend) -> None:
         """Copies what is known of its latest death, before its next run replaces that."""

@@ -91,7 +91,7 @@ class PoisonDetector:
                 is_sure = all(each.verdict is Verdict.CLEARED or each.calls for each in rivals)
                 if is_known and len(suspect.counted) > (1 if is_sure else 2):
                     raise self._convict(call)
-        await until(lambda: not _spares_last_replica(call, death, strike), 0.8 * settings.hold.timeout)
+        await until(lambda: not _spares_last_replica(call, strike), 0.8 * settings.hold.timeout)
         patience, strikes = settings.poison.max_wait - LOG_LAG, suspect.counted
         if len(strikes) > 1 and not may_be_chance(strikes, self.deaths.unexplained(call.pool.backends)):
             patience = max(patience, settings.hold.timeout)  # A death under a group would name nobody.
@@ -242,7 +242,8 @@ def _is_on_its_way(suspect: Suspect) -> bool:
     return bool(suspect.calls) and not (backend and passes_at and backend.liveness_since(passes_at) in LIVES)
 
 
-def _spares_last_replica(call: Call, death: Death, strike: Strike) -> bool:
+def _spares_last_replica(call: Call, strike: Strike) -> bool:
+    death = strike.death
     if (
         death.diagnosis is None
         or death.diagnosis.scope is not Scope.REQUEST
