@@ -5,8 +5,8 @@ from pathlib import Path
 
 from proxy.config import BackendSettings, load_settings
 from proxy.config.credentials import load_credentials
-from proxy.supervise.command_line import CommandLine
-from proxy.supervise.preflight import check_backends, check_causes, command_warnings
+from proxy.control.supervise.preflight import check_backends, check_causes, command_warnings
+from proxy.engine.command_line import CommandLine
 
 
 def describe_file(path: Path, *, show: bool) -> str:

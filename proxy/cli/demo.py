@@ -6,12 +6,13 @@ from contextlib import suppress
 
 import typer
 
-from proxy.admin.guard import is_loopback
-from proxy.app.lifeline import Lifeline
-from proxy.app.page import add_demo_controls
 from proxy.config import Settings, load_settings
-from proxy.fleet.backend import Change
-from proxy.supervise.ports import LOOPBACK, reserve_port
+from proxy.config.values import LOOPBACK
+from proxy.control.admin.guard import is_loopback
+from proxy.control.page.routes import add_demo_controls
+from proxy.control.supervise.ports import reserve_port
+from proxy.link.backend import Change
+from proxy.root.lifeline import Lifeline
 
 _INSTRUCTIONS = """
 Lifeline is at {url}, in front of two simulated engines.

@@ -51,7 +51,7 @@ def drill(
     from proxy.config import ConfigError
     from proxy.diagnose.lines import printable
     from proxy.drill.plan import DrillError, Plan, choose_faults, default_replicas
-    from proxy.supervise.command_line import read_command
+    from proxy.engine.command_line import read_command
 
     try:
         engine = read_command(command) if command else _SIMULATOR

@@ -11,7 +11,7 @@ import typer
 from proxy import __version__
 from proxy.cli import operate
 from proxy.cli.drill import drill
-from proxy.supervise.init import shed_init_duties
+from proxy.root.init import shed_init_duties
 
 app = typer.Typer(
     help="A reverse proxy and supervisor for vLLM: an engine can die and no client notices.",
@@ -62,8 +62,8 @@ def serve(
     \b
     lifeline serve --backend gpu-0:8000 --backend gpu-1:8000
     """
-    from proxy.app import runner
     from proxy.config import load_settings
+    from proxy.root import runner
 
     with _start_errors_as_messages():
         flags = {"backends": backend or None, "host": host, "port": port, "admin_port": admin_port}
@@ -92,8 +92,8 @@ def run(
     lifeline run -- vllm serve Qwen/Qwen3-8B --port 8000
     lifeline run --replicas 2 -- ./start-engine.sh {port} {replica}
     """
-    from proxy.app import runner
-    from proxy.app.wrapping import wrap_command
+    from proxy.cli.wrapping import wrap_command
+    from proxy.root import runner
 
     with _start_errors_as_messages():
         flags = {"host": host, "port": port, "admin_port": admin_port}
@@ -107,8 +107,8 @@ def demo(host: Host = None, port: Port = None, admin_port: AdminPort = None) -> 
     \b
     lifeline demo --port 8000
     """
-    from proxy.app import runner
     from proxy.cli.demo import begin_demo, demo_settings
+    from proxy.root import runner
 
     with _start_errors_as_messages():
         settings = demo_settings(host, port, admin_port)
@@ -188,7 +188,7 @@ def _errors_as_messages() -> Iterator[None]:
 
 @contextmanager
 def _start_errors_as_messages() -> Iterator[None]:
-    from proxy.app.roster import StartupError
+    from proxy.control.fleet.roster import StartupError
 
     try:
         with _errors_as_messages():

@@ -25,6 +25,7 @@ _LONGEST_DURATION = 365 * 86400
 _NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)"
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 _SIZE = re.compile(rf"(?!\d{{20}})({_NUMBER})\s*([kmgt]i?)?(?:b|bytes?)?")
+LOOPBACK = "127.0.0.1"
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _ROUTE = re.compile(r"(?:/[A-Za-z0-9_.~:@-]+)*(?:/\*|/)?")

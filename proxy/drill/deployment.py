@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from proxy.config.values import LOOPBACK
+from proxy.control.supervise.process import CannotStartError, EngineProcess
 from proxy.drill.client import Json
 from proxy.drill.plan import DrillError, Plan
-from proxy.supervise.ports import LOOPBACK
-from proxy.supervise.process import CannotStartError, EngineProcess
 
 _POLL = 0.01
 _STOP_TIMEOUT = 10

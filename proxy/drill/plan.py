@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from proxy.config import ConfigError
-from proxy.supervise.command_line import CommandLine
-from proxy.supervise.gpus import divide_gpus
+from proxy.engine.command_line import CommandLine
+from proxy.engine.gpus import divide_gpus
 
 # The rest names the user's own ports, engines, keys, files and webhooks, which a drill must leave alone.
 _INHERITED_SECTIONS = ("health", "retry", "hold", "stream", "resume", "restart", "poison", "routing")

@@ -5,8 +5,8 @@ import asyncio
 import aiohttp
 import pytest
 
-from proxy.admin.events import MAX_BACKLOG, MAX_READERS, Events
-from proxy.admin.replies import RefusalError
+from proxy.control.admin.events import MAX_BACKLOG, MAX_READERS, Events
+from proxy.control.admin.replies import RefusalError
 from tests.forwarding.log_checks import flush_log
 from tests.harness.waiting import eventually
 

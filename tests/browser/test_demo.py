@@ -4,7 +4,7 @@ import re
 
 from playwright.async_api import expect
 
-from proxy.observe.page.demo import QUESTION
+from proxy.control.page.demo import QUESTION
 from tests.browser.scenes import answer, press
 from tests.harness.processes import LIFELINE, Proxy
 from tests.harness.streams import CHAT

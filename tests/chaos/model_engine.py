@@ -3,12 +3,12 @@
 import asyncio
 from enum import Enum, auto
 
-from proxy.fleet.backend import Lease
-from proxy.fleet.engine_client import NoReplyError, Reply
-from proxy.fleet.pulse import Pulse
-from proxy.supervise.drivers.base import Driver, DriverError, Exit, HopelessError
-from proxy.wire.failures import Failure, FailureKind
-from proxy.wire.routes import Task
+from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.routes import Task
+from proxy.control.supervise.drivers.base import Driver, DriverError, Exit, HopelessError
+from proxy.engine.client import NoReplyError, Reply
+from proxy.link.backend import Lease
+from proxy.runtime.notifier import Notifier
 
 BOOT_TIME = 3
 DEATH = Failure(FailureKind.DEAD, "EngineDeadError", claims_death=True)
@@ -44,7 +44,7 @@ class ModelEngine(Driver):
         super().__init__()
         self.is_child, self.on_kill, self.on_start = is_child, on_kill, on_start
         self.condition, self.next_start, self.tokens = Condition.GONE, Start.SERVES, 0
-        self._changed, self._booted = Pulse(), None
+        self._changed, self._booted = Notifier(), None
 
     def become(self, condition):
         if self._booted:

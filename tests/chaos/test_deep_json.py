@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 
-from proxy.wire.nesting import MAX_DEPTH
+from proxy.apis.nesting import MAX_DEPTH
 from tests.forwarding.raw_http import ask, chunk, request
 from tests.forwarding.scripted import STREAM_HEAD, answer, sends, stream
 from tests.harness.streams import CHAT, COMPLETIONS, MESSAGES, RESPONSES

@@ -14,8 +14,8 @@ import aiohttp
 import psutil
 import pytest
 
-from proxy.fleet.engine_client import MAX_REPLY, EngineClient, NoReplyError, open_session
-from proxy.fleet.fleet import Fleet
+from proxy.engine.client import MAX_REPLY, EngineClient, NoReplyError, open_session
+from proxy.link.fleet import Fleet
 from tests.forwarding.raw_http import ask, chunk, encode, request
 from tests.forwarding.scripted import EVENTS, JSON, STREAM_HEAD, STREAMED, answer, event, sends, stream
 from tests.harness.processes import unused_port

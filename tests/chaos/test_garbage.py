@@ -14,7 +14,7 @@ import gc, runpy, signal
 def report(*_):
     gc.set_debug(gc.DEBUG_SAVEALL)
     gc.collect()
-    kinds = {type(each) for each in gc.garbage if type(each).__module__.startswith("proxy.gateway")}
+    kinds = {type(each) for each in gc.garbage if type(each).__module__.startswith("proxy.worker")}
     print("garbage:", *sorted(kind.__name__ for kind in kinds), ".", flush=True)
 signal.signal(signal.SIGUSR1, report)
 gc.disable()

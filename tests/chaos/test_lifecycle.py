@@ -10,13 +10,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from proxy.admin.controls import Controls
 from proxy.config import HealthSettings, RestartSettings
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.monitor import Monitor
-from proxy.fleet.state import DOWN, MOVES, State
-from proxy.supervise.permits import KillPermits
-from proxy.supervise.supervisor import Supervisor
+from proxy.control.admin.controls import Controls
+from proxy.control.fleet.monitor import Monitor
+from proxy.control.supervise.permits import KillPermits
+from proxy.control.supervise.supervisor import Supervisor
+from proxy.link.fleet import Fleet
+from proxy.policy.state import DOWN, MOVES, State
 from tests.chaos.model_engine import DEATH, Condition, ModelClient, ModelEngine, ModelRequest, Start
 from tests.chaos.virtual_time import VirtualLoop
 
@@ -144,7 +144,9 @@ class Lifecycle(RuleBasedStateMachine):
         age=st.sampled_from((10, 0)),
     )
     def start(self, children, mode, chance, age):
-        self.patch.setattr("proxy.supervise.supervisor.random", SimpleNamespace(random=lambda: chance))
+        self.patch.setattr(
+            "proxy.control.supervise.supervisor.random", SimpleNamespace(random=lambda: chance)
+        )
         self.restart = RestartSettings(mode=mode, **RESTART)
         self.replicas = [Replica(self, f"replica-{n}", is_child) for n, is_child in enumerate(children)]
         supervisor_of = {each.backend: each.supervisor for each in self.replicas}.get

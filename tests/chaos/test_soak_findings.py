@@ -8,13 +8,13 @@ import time
 import pytest
 import uvloop
 
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.judge import Liveness
-from proxy.fleet.lease import Lease
-from proxy.fleet.state import State
-from proxy.supervise.output import open_pipe
-from proxy.wire.failures import Failure, FailureKind
-from proxy.wire.routes import Task
+from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.routes import Task
+from proxy.control.supervise.output import open_pipe
+from proxy.link.fleet import Fleet
+from proxy.link.lease import Lease
+from proxy.policy.health import Liveness
+from proxy.policy.state import State
 from tests.forwarding.raw_http import ask, request
 from tests.forwarding.scripted import answer
 from tests.harness.waiting import eventually

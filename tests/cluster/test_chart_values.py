@@ -8,7 +8,7 @@ import yaml
 
 from proxy import __version__
 from proxy.config import load_settings
-from proxy.supervise.preflight import check_settings
+from proxy.control.supervise.preflight import check_settings
 from tests.cluster.rendering import engine_pod, helm_template, render
 from tests.cluster.space import CHART
 from tests.sidecar.kubelet import PATCH

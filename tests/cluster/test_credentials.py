@@ -6,9 +6,9 @@ import pytest
 import trustme
 
 from proxy.config.kubernetes import KubernetesSettings
-from proxy.kube.api import Api, ApiError, Resource
-from proxy.kube.credentials import Credentials
-from proxy.kube.objects import PodList
+from proxy.control.kube.api import Api, ApiError, Resource
+from proxy.control.kube.credentials import Credentials
+from proxy.control.kube.objects import PodList
 from tests.harness.waiting import eventually
 
 

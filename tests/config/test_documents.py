@@ -9,7 +9,7 @@ import pytest
 
 from proxy.config import Settings, load_settings
 from proxy.config.problems import valid_keys
-from proxy.supervise.preflight import check_backends
+from proxy.control.supervise.preflight import check_backends
 
 ROOT = Path(__file__).parents[2]
 TABLE = re.compile(r"^\| Setting \| Default \| Meaning \|\n(?:\|.*\n)+", re.MULTILINE)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from proxy.config import ConfigError, Settings, load_settings
 from proxy.config.problems import valid_keys
-from proxy.supervise.preflight import check_backends
+from proxy.control.supervise.preflight import check_backends
 
 
 @pytest.mark.parametrize(

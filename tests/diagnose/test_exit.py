@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.observe.engine_run import EngineRun
+from proxy.control.incidents.engine_run import EngineRun
 from tests.diagnose.logs import READY, catalogue, fatal, logged
 
 OWN_SIGKILL = logged("CRITICAL", "Got fatal signal from worker processes, shutting down.", "core_client.py")

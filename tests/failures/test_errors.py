@@ -6,8 +6,8 @@ import anthropic
 import openai
 import pytest
 
-from proxy.wire.dialects import CHOICES, MESSAGES
-from proxy.wire.errors import Code, ProxyError
+from proxy.apis.dialects import CHOICES, MESSAGES
+from proxy.apis.errors import Code, ProxyError
 from tests.failures.clients import APIS, HELLO, NO_RESUME, Clients, error_of, post
 
 KEYS = {"message", "type", "param", "code", "cause", "retryable", "request_id", "incident", "attempts"}

@@ -4,19 +4,19 @@ import asyncio
 
 import pytest
 
+from proxy.apis.errors import Code, ProxyError
+from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.intent import read_intent
+from proxy.apis.routes import RouteTable
 from proxy.config import Live, Settings
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.state import State
-from proxy.gateway import picker as picking
-from proxy.gateway.budget import RetryBudget
-from proxy.gateway.call import Call, Setback
-from proxy.gateway.crowding import Crowding
-from proxy.gateway.pacer import Pacer
-from proxy.gateway.upstream import Request
-from proxy.wire.errors import Code, ProxyError
-from proxy.wire.failures import Failure, FailureKind
-from proxy.wire.intent import read_intent
-from proxy.wire.routes import RouteTable
+from proxy.link.fleet import Fleet
+from proxy.policy.retry_budget import RetryBudget
+from proxy.policy.state import State
+from proxy.worker import scheduler as picking
+from proxy.worker.call import Call, FailedAttempt
+from proxy.worker.limiter import ConcurrencyLimiter
+from proxy.worker.pacer import Pacer
+from proxy.worker.upstream import Request
 from tests.harness.waiting import eventually
 
 
@@ -65,8 +65,8 @@ class Hold:
         self.now = 0
         self.fleet = Fleet()
         self.backend = self.fleet.add("replica", "", supervised=True)
-        self.picker = picking.Picker(
-            self.fleet, Crowding(self.fleet, recorder=None), Live(Settings()), lambda _: False
+        self.picker = picking.Scheduler(
+            self.fleet, ConcurrencyLimiter(self.fleet, recorder=None), Live(Settings()), lambda _: False
         )
         route = RouteTable().match("/v1/completions")
         self.call = Call("id", route, read_intent(route, "", b""), Request("POST", b"", b"", b""))
@@ -97,7 +97,7 @@ async def test_a_backend_that_was_busy_is_shunned_for_a_moment(hold):
     busy, other = hold.backend, hold.fleet.add("other", "")
     for backend in (busy, other):
         backend.move(State.READY, "up")
-    hold.picker.standing.note_setback(Setback(busy, Failure(FailureKind.BUSY, ""), 0, at=0))
+    hold.picker.standing.note_setback(FailedAttempt(busy, Failure(FailureKind.BUSY, ""), 0, at=0))
 
     for now, expected in [(0.9, {other}), (1.1, {busy, other})]:
         hold.now = now

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from proxy.wire.dialects import CHOICES, MESSAGES, OPAQUE, RESPONSES, STORED_RESPONSES, Meaning
-from proxy.wire.failures import FailureKind as Kind
+from proxy.apis.dialects import CHOICES, MESSAGES, OPAQUE, RESPONSES, STORED_RESPONSES, Meaning
+from proxy.apis.failures import FailureKind as Kind
 
 DEATHS = [
     "Background loop has errored already.",

@@ -2,8 +2,8 @@
 
 import pytest
 
-from proxy.fleet.evidence import Canary, Evidence, Health
-from proxy.fleet.state import State
+from proxy.policy.evidence import Canary, Evidence, Health
+from proxy.policy.state import State
 from tests.fleet.world import canary, due_at, health, state_at
 
 STARTING, READY, DEAD = State.STARTING, State.READY, State.DEAD

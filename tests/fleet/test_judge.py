@@ -2,9 +2,9 @@
 
 import pytest
 
-from proxy.fleet.evidence import Canary, Evidence, Health, Vitals
-from proxy.fleet.judge import has_overslept, judge, last_progress_of_stall
-from proxy.fleet.state import IllegalMoveError, State, check_move
+from proxy.policy.evidence import Canary, Evidence, Health, Vitals
+from proxy.policy.health import has_overslept, judge, last_progress_of_stall
+from proxy.policy.state import IllegalMoveError, State, check_move
 from tests.fleet.world import METRICS, SETTINGS, canary, health, serving, state_at
 
 STARTING, READY, SUSPECT, DEAD = State.STARTING, State.READY, State.SUSPECT, State.DEAD

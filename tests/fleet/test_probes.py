@@ -5,12 +5,12 @@ from time import monotonic
 import pytest
 from aiohttp import web
 
+from proxy.apis.routes import Task
 from proxy.config import HealthSettings
-from proxy.fleet.engine_client import EngineClient, open_session
-from proxy.fleet.evidence import Canary
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.probes import Probes, parse_vitals
-from proxy.wire.routes import Task
+from proxy.control.fleet.probes import Probes, parse_vitals
+from proxy.engine.client import EngineClient, open_session
+from proxy.link.fleet import Fleet
+from proxy.policy.evidence import Canary
 
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
 DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."

@@ -1,7 +1,7 @@
 """Which probes are due, at the default settings."""
 
-from proxy.fleet.evidence import Canary, Evidence, Health, Vitals
-from proxy.fleet.state import State
+from proxy.policy.evidence import Canary, Evidence, Health, Vitals
+from proxy.policy.state import State
 from tests.fleet.world import canary, due_at, health, serving
 
 

@@ -1,10 +1,10 @@
 """An engine's evidence on a clock that the test owns."""
 
 from proxy.config import HealthSettings
-from proxy.fleet.evidence import Canary, Evidence, Health, Vitals
-from proxy.fleet.judge import judge
-from proxy.fleet.schedule import due_probes
-from proxy.fleet.state import State
+from proxy.policy.evidence import Canary, Evidence, Health, Vitals
+from proxy.policy.health import judge
+from proxy.policy.probes import due_probes
+from proxy.policy.state import State
 
 SETTINGS = HealthSettings()
 METRICS = Vitals((1.0,), has_generated=True)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from proxy.gateway.resume.ask import Api
+from proxy.worker.stream.ask import Api
 from tests.forwarding.raw_http import chunk, connect, request
 from tests.forwarding.scripted import DONE, STREAM_HEAD
 from tests.harness.streams import COMPLETIONS

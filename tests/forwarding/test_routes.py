@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.wire.routes import RouteTable
+from proxy.apis.routes import RouteTable
 from tests.forwarding.log_checks import assert_never_doubted
 from tests.forwarding.raw_http import CHAT, ask, connect, request
 from tests.forwarding.scripted import STREAMED, answer, event, sends, stream

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.wire import sse
+from proxy.apis import sse
 
 LINE = st.text('ab :{}"灯🦜\u2028\x85\x0b\x0c', max_size=6).map(str.encode)
 NEWLINE = st.sampled_from([b"\n", b"\r\n"])

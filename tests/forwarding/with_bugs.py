@@ -11,16 +11,16 @@ from pathlib import Path
 from tests.harness.bugs import plant
 
 PLACES = {
-    "head": "proxy.gateway.relay:Relay.__init__",
-    "parser": "proxy.wire.http:ResponseParser.on_header",
-    "event": "proxy.wire.sse:EventFramer.feed",
-    "lane": "proxy.gateway.lane:Lane.carry",
-    "answer": "proxy.wire.dialects:Dialect.read_body",
-    "end": "proxy.gateway.relay:Relay.end",
-    "record": "proxy.gateway.resume.token_run:TokenRun.read",
-    "unread": "proxy.fleet.lease:Lease.record_progress",
-    "keep-alive": "proxy.gateway.downstream:Downstream._keep_alive",
-    "realtime": "proxy.gateway.realtime:_Bridge._carry_down",
+    "head": "proxy.worker.stream.relay:Relay.__init__",
+    "parser": "proxy.apis.http:ResponseParser.on_header",
+    "event": "proxy.apis.sse:EventFramer.feed",
+    "lane": "proxy.worker.stream.lane:Lane.carry",
+    "answer": "proxy.apis.dialects:Dialect.read_body",
+    "end": "proxy.worker.stream.relay:Relay.end",
+    "record": "proxy.worker.stream.token_run:TokenRun.read",
+    "unread": "proxy.link.lease:Lease.record_progress",
+    "keep-alive": "proxy.worker.downstream:Downstream._keep_alive",
+    "realtime": "proxy.worker.realtime:_Bridge._carry_down",
 }
 
 

@@ -13,21 +13,21 @@ from unittest.mock import Mock
 from aiohttp.http import HttpRequestParser
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy.apis import sse
+from proxy.apis.dialects import CHOICES, EMBEDDINGS, MESSAGES, OPAQUE, RESPONSES, STORED_RESPONSES, Meaning
+from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
+from proxy.apis.http import ResponseParser, end_to_end
+from proxy.apis.request_head import PlainHeads
+from proxy.control.engine_metrics import merge
+from proxy.control.fleet.probes import parse_vitals
+from proxy.control.supervise.output import LineSplitter
 from proxy.diagnose.files import UnreadableLog, read_lines
 from proxy.diagnose.lines import printable
 from proxy.diagnose.phases import read_progress
 from proxy.diagnose.reader import LogReader
-from proxy.fleet.probes import parse_vitals
-from proxy.gateway.resume.ask import Api
-from proxy.gateway.resume.choices_leg import ChoicesLeg
-from proxy.observe.engine_metrics import merge
-from proxy.observe.logs import redact
-from proxy.supervise.output import LineSplitter
-from proxy.wire import sse
-from proxy.wire.dialects import CHOICES, EMBEDDINGS, MESSAGES, OPAQUE, RESPONSES, STORED_RESPONSES, Meaning
-from proxy.wire.failures import EngineError, Failure, FailureKind, judge_error, parse_object
-from proxy.wire.http import ResponseParser, end_to_end
-from proxy.wire.request_head import PlainHeads
+from proxy.runtime.logs import redact
+from proxy.worker.stream.ask import Api
+from proxy.worker.stream.choices_leg import ChoicesLeg
 from tests.diagnose.logs import ANSWER, ILLEGAL, READY, catalogue, fatal, logged
 from tests.forwarding.raw_http import chunk
 from tests.forwarding.scripted import STREAM_HEAD

@@ -10,10 +10,10 @@ ROOT = Path(__file__).parents[2]
 FINDINGS = Path(__file__).with_name("findings")
 MAX_LENGTH = 4096
 _SOURCES = {
-    "requests": "proxy/wire/*.py",
-    "tokens": "proxy/wire/*.py",
-    "events": "proxy/wire/*.py",
-    "errors": "proxy/wire/*.py",
+    "requests": "proxy/apis/*.py",
+    "tokens": "proxy/apis/*.py",
+    "events": "proxy/apis/*.py",
+    "errors": "proxy/apis/*.py",
     "logs": "proxy/diagnose/*.py",
     "prompts": "proxy/diagnose/*.py",
 }

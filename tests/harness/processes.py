@@ -16,7 +16,7 @@ import openai
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.supervise.ports import reserve_port
+from proxy.control.supervise.ports import reserve_port
 from tests.harness.forks import Fork, through_stand_in
 from tests.harness.waiting import eventually
 

@@ -4,9 +4,9 @@ import encodings.idna  # noqa: F401
 
 import kubernetes_asyncio  # noqa: F401
 
-import proxy.app.runner
-import proxy.app.wrapping
 import proxy.cli.main
+import proxy.cli.wrapping
+import proxy.root.runner
 import proxy.sim.cli
 import proxy.sim.server  # noqa: F401
 from proxy.diagnose.catalogue import load_catalogue

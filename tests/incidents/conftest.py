@@ -4,10 +4,10 @@ from contextlib import asynccontextmanager
 import pytest
 
 from proxy.config import Settings
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.state import State
-from proxy.observe.coroner import Coroner
-from proxy.observe.logs import Logs
+from proxy.control.incidents.recorder import IncidentRecorder
+from proxy.link.fleet import Fleet
+from proxy.policy.state import State
+from proxy.runtime.logs import Logs
 
 KEY = "SECRET-probe-key"
 
@@ -19,7 +19,7 @@ class Morgue:
         settings = Settings(state_dir=state_dir, incidents=incidents)
         self.directory = state_dir / "incidents"
         self.fleet, self.logs = Fleet(), Logs(settings.log, [KEY])
-        self.coroner = Coroner(settings, self.fleet, self.logs, http)
+        self.coroner = IncidentRecorder(settings, self.fleet, self.logs, http)
         self.backend = self.fleet.add("gpu-0", "", supervised=True)
         self.backend.move(State.READY, "/health answers")
 
@@ -49,8 +49,8 @@ class Morgue:
 
 @pytest.fixture
 def open_morgue(tmp_path, http, monkeypatch):
-    monkeypatch.setattr("proxy.observe.archive.FLUSH_TIMEOUT", 30)  # The disk may be busy.
-    monkeypatch.setattr("proxy.observe.inquest.SETTLE_AFTER", 60)
+    monkeypatch.setattr("proxy.control.incidents.archive.FLUSH_TIMEOUT", 30)  # The disk may be busy.
+    monkeypatch.setattr("proxy.control.incidents.inquest.SETTLE_AFTER", 60)
 
     @asynccontextmanager
     async def opened(state_dir=tmp_path / "state", **incidents):

@@ -8,8 +8,8 @@ from time import monotonic
 import pytest
 
 from proxy.diagnose.incident import MAX_BYTES
-from proxy.fleet.state import State
-from proxy.observe.outcomes import Encounter, Fate, Result
+from proxy.link.incidents import Encounter, Fate, Result
+from proxy.policy.state import State
 from tests.incidents.conftest import KEY
 
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
@@ -227,7 +227,7 @@ async def test_a_hung_childs_stacks_are_dumped_within_bounds(morgue, tmp_path, m
     py_spy.write_text(f"#!/bin/sh\n{script}\n")
     py_spy.chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr("proxy.observe.stacks.TIMEOUT", 0.1 if "sleep" in script else 30)
+    monkeypatch.setattr("proxy.control.incidents.stacks.TIMEOUT", 0.1 if "sleep" in script else 30)
     child = await asyncio.create_subprocess_exec(
         sys.executable, "-c", "input()", stdin=asyncio.subprocess.PIPE
     )

@@ -103,7 +103,7 @@ async def test_earlier_incidents_are_listed_and_damaged_or_newer_files_are_passe
 async def test_a_full_disk_is_reported_once_and_the_incident_is_saved_when_there_is_room(
     open_morgue, monkeypatch, capfd
 ):
-    monkeypatch.setattr("proxy.observe.archive.RETRY_AFTER", 0.01)
+    monkeypatch.setattr("proxy.control.incidents.archive.RETRY_AFTER", 0.01)
     async with open_morgue() as morgue:
         with monkeypatch.context() as full:
             full.setattr(os, "fsync", no_space)
@@ -118,7 +118,7 @@ async def test_a_full_disk_is_reported_once_and_the_incident_is_saved_when_there
 async def test_a_hung_disk_holds_up_neither_the_loop_nor_the_kill(morgue, monkeypatch):
     entered, released = threading.Event(), threading.Event()
     monkeypatch.setattr(os, "fsync", lambda _: (entered.set(), released.wait(60)))
-    monkeypatch.setattr("proxy.observe.archive.FLUSH_TIMEOUT", 0.05)
+    monkeypatch.setattr("proxy.control.incidents.archive.FLUSH_TIMEOUT", 0.05)
     morgue.move("dead")
     await eventually(entered.is_set)
     await asyncio.wait_for(morgue.coroner.before_kill(morgue.backend, None), 30)

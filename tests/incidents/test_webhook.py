@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from proxy.control.incidents.webhook import payload
 from proxy.diagnose.incident import decode
-from proxy.observe.webhook import payload
 from tests.harness.waiting import eventually
 from tests.incidents.test_store import VERSION_1
 
@@ -17,7 +17,7 @@ from tests.incidents.test_store import VERSION_1
 @pytest.fixture
 async def receiver(monkeypatch):
     """Gives its `answers` in turn: a status, or None for silence."""
-    monkeypatch.setattr("proxy.observe.webhook.PAUSES", (0, 0, 0))
+    monkeypatch.setattr("proxy.control.incidents.webhook.PAUSES", (0, 0, 0))
     state = SimpleNamespace(answers=[], bodies=[])
 
     async def handle(request):
@@ -56,7 +56,7 @@ async def test_only_passing_failures_are_retried_and_the_url_is_never_logged(
 
 @pytest.mark.parametrize("listens", [True, False])
 async def test_a_silent_or_absent_receiver_is_given_up(receiver, open_morgue, capfd, monkeypatch, listens):
-    monkeypatch.setattr("proxy.observe.webhook.TIMEOUT", 0.05 if listens else 30)
+    monkeypatch.setattr("proxy.control.incidents.webhook.TIMEOUT", 0.05 if listens else 30)
     receiver.answers += [None] * 4
     if not listens:
         await receiver.close()

@@ -36,14 +36,14 @@ async def with_bugs(stage):
 
 async def test_jobs_start_again_and_the_engine_is_left_alone(stage, with_bugs):
     jobs = [
-        "proxy.app.reloading:Reloader.run",
-        "proxy.app.lineup:Lineup.run",
-        "proxy.app.roster:Roster.run",
-        "proxy.fleet.directory:Directory.run",
-        "proxy.fleet.monitor:Monitor.run",
-        "proxy.observe.archive:Archive.run",
-        "proxy.supervise.supervisor:Supervisor.run",
-        "proxy.supervise.output:EngineOutput.take",
+        "proxy.control.reloading:Reloader.run",
+        "proxy.control.fleet.reconciler:Reconciler.run",
+        "proxy.control.fleet.roster:Roster.run",
+        "proxy.link.directory:Directory.run",
+        "proxy.control.fleet.monitor:Monitor.run",
+        "proxy.control.incidents.archive:Archive.run",
+        "proxy.control.supervise.supervisor:Supervisor.run",
+        "proxy.control.supervise.output:EngineOutput.take",
     ]
     proxy = await with_bugs(*jobs)
     await proxy.await_metric("lifeline_internal_errors_total", len(jobs))
@@ -58,9 +58,9 @@ async def test_jobs_start_again_and_the_engine_is_left_alone(stage, with_bugs):
 
 async def test_a_death_is_survived_although_its_listeners_fail_and_its_restart_does_once(stage, with_bugs):
     proxy = await with_bugs(
-        f"proxy.observe.coroner:Coroner._inquest*{ALWAYS}",
-        f"proxy.observe.metrics:Metrics.record_change*{ALWAYS}",
-        "proxy.supervise.drivers.process:ProcessDriver._restart",
+        f"proxy.control.incidents.recorder:IncidentRecorder._inquest*{ALWAYS}",
+        f"proxy.control.fleet.metrics:FleetMetrics.record_change*{ALWAYS}",
+        "proxy.control.supervise.drivers.process:ProcessDriver._restart",
     )
     whole = await hear(stage.http, proxy, CHAT, chat())
     await proxy.simulator("replica-0").fault("die", after_tokens=5)
@@ -70,13 +70,13 @@ async def test_a_death_is_survived_although_its_listeners_fail_and_its_restart_d
 
 async def test_a_canary_that_cannot_be_sent_does_not_pass_for_a_hang(with_bugs):
     quick = {f"LIFELINE_HEALTH__{name}": "0.2" for name in ("HUNG_AFTER", "CANARY_INTERVAL")}
-    proxy = await with_bugs(f"proxy.fleet.probes:Probes.canary*{ALWAYS}", **quick)
+    proxy = await with_bugs(f"proxy.control.fleet.probes:Probes.canary*{ALWAYS}", **quick)
     await eventually(lambda: len(proxy.logs("internal error")) > 12)
     assert "dead" not in proxy.history("replica-0")
 
 
 async def test_an_operators_restart_that_meets_a_bug_ends_and_leaves_no_drain(with_bugs):
-    proxy = await with_bugs("proxy.admin.replacement:Replacement.replace")
+    proxy = await with_bugs("proxy.control.admin.replacement:Replacement.replace")
     operator = Operator(proxy)
     outcomes = [(await operator.await_restart(await operator.post("/restarts")))["state"] for _ in range(2)]
     assert outcomes == ["failed", "done"]
@@ -85,7 +85,7 @@ async def test_an_operators_restart_that_meets_a_bug_ends_and_leaves_no_drain(wi
 async def test_a_replaced_engine_is_stopped_although_the_first_try_meets_a_bug(with_bugs, tmp_path):
     engine = {"name": "a", "command": through_stand_in(SIMULATE, 0.1)}
     (path := tmp_path / "lifeline.yaml").write_text(yaml.safe_dump({"backends": [engine]}))
-    proxy = await with_bugs("proxy.supervise.drivers.process:ProcessDriver._stop", settings=path)
+    proxy = await with_bugs("proxy.control.supervise.drivers.process:ProcessDriver._stop", settings=path)
     old = proxy.engine("a")["pid"]
     await Operator(proxy).reload(backends=[engine | {"env": {"EDITED": "1"}}])
     await eventually(lambda: len(proxy.logs("engine started")) == 2)

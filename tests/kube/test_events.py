@@ -5,10 +5,10 @@ import asyncio
 import structlog
 
 from proxy.config.kubernetes import KubernetesSettings
-from proxy.fleet.fleet import Fleet
-from proxy.kube.api import Api
-from proxy.kube.credentials import Credentials
-from proxy.kube.events import BURST, MAX_WAITING, Events, PodName, Reason
+from proxy.control.kube.api import Api
+from proxy.control.kube.credentials import Credentials
+from proxy.control.kube.events import BURST, MAX_WAITING, Events, PodName, Reason
+from proxy.link.fleet import Fleet
 from tests.harness.waiting import eventually
 
 

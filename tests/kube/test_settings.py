@@ -8,9 +8,9 @@ import yaml
 
 from proxy.config import ConfigError, load_settings
 from proxy.config.kubernetes import KubernetesSettings
-from proxy.kube.api import Api
-from proxy.kube.credentials import Credentials
-from proxy.supervise.preflight import check_settings
+from proxy.control.kube.api import Api
+from proxy.control.kube.credentials import Credentials
+from proxy.control.supervise.preflight import check_settings
 from tests.kube.checks import MANUAL
 
 

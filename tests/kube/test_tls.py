@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from proxy.config.kubernetes import KubernetesSettings
-from proxy.kube.api import Api, ApiError, Resource
-from proxy.kube.credentials import Credentials
-from proxy.kube.objects import PodList
+from proxy.control.kube.api import Api, ApiError, Resource
+from proxy.control.kube.credentials import Credentials
+from proxy.control.kube.objects import PodList
 
 
 def without_key_identifiers(subject, key, extension):

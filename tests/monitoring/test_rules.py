@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from proxy.fleet.state import State
+from proxy.policy.state import State
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "config/prometheus/alerts.yaml"

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from proxy.config import LogSettings
-from proxy.observe.log_sink import MAX_PENDING, LogSink
-from proxy.observe.logs import Logs, describe_error, redact
+from proxy.runtime.log_sink import MAX_PENDING, LogSink
+from proxy.runtime.logs import Logs, describe_error, redact
 from tests.forwarding.log_checks import flush_log
 from tests.forwarding.raw_http import CHAT, ask, request
 from tests.forwarding.scripted import STREAMED, answer, event, sends, stream

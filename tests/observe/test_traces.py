@@ -189,7 +189,7 @@ async def test_when_off_nothing_is_imported_and_the_context_passes_unchanged(sta
         SAMPLED,
         "a=1",
     )
-    assert "proxy.app.tracing" in proxy.output
+    assert "proxy.worker.tracing.setup" in proxy.output
     assert "opentelemetry" not in proxy.output
 
 

@@ -2,13 +2,14 @@
 
 import pytest
 
-from proxy.admin.advice import reason_for
-from proxy.fleet.backend import Drain
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.state import State
-from proxy.observe.metrics import LATENCY_BUCKETS, Metrics
-from proxy.observe.page.timeline import MAX_DEPARTED, MAX_SPELLS, Timeline
-from proxy.observe.page.traffic import STEP, Traffic
+from proxy.control.admin.advice import reason_for
+from proxy.control.page.timeline import MAX_DEPARTED, MAX_SPELLS, Timeline
+from proxy.control.page.traffic import STEP, Traffic
+from proxy.link.backend import Drain
+from proxy.link.counters import LATENCY_BUCKETS, RequestCounters
+from proxy.link.fleet import Fleet
+from proxy.policy.state import State
+from proxy.runtime.metrics import Metrics
 
 WINDOW = 60
 
@@ -64,17 +65,17 @@ async def test_flapping_and_churn_are_bounded(scene):
 
 
 def test_traffic_falls_in_its_own_step_and_ages_out():
-    metrics, clock = Metrics(Fleet()), Clock()
-    traffic = Traffic(metrics, WINDOW, clock)
+    counters, clock = RequestCounters(Metrics()), Clock()
+    traffic = Traffic(counters, WINDOW, clock)
     for outcome in "ok", "client_closed", "engine_dead", "no_healthy_backend":
-        metrics.requests.labels("/v1/completions", outcome, "client").inc()
-    metrics.lost.labels("mid_answer").inc()
-    metrics.refused.labels("no_healthy_backend").inc()
-    metrics.first_token.labels("/v1/completions", "client").observe(0.2)
+        counters.finished.labels("/v1/completions", outcome, "client").inc()
+    counters.lost.labels("mid_answer").inc()
+    counters.refused.labels("no_healthy_backend").inc()
+    counters.first_token.labels("/v1/completions", "client").observe(0.2)
     clock.now += STEP
     traffic.sample()
-    metrics.requests.labels("/v1/messages", "ok", "client").inc()
-    metrics.saved.inc()
+    counters.finished.labels("/v1/messages", "ok", "client").inc()
+    counters.saved.inc()
     first, second = traffic.since(0)
     assert first.pop("first_token") == [int(bound >= 0.2) for bound in LATENCY_BUCKETS] + [1]
     assert first == {"at": 1000, "finished": 4, "saved": 0, "lost": 1, "refused": 1}

@@ -3,8 +3,8 @@
 import pytest
 
 from proxy.diagnose.diagnosis import Diagnosis, Scope
-from proxy.fleet.evidence import Evidence
-from proxy.gateway.poison.strikes import HEAD_START, Death, Manner, Strike, Suspect, accuse, is_enough
+from proxy.policy.evidence import Evidence
+from proxy.worker.poison.strikes import HEAD_START, Death, Manner, Strike, Suspect, accuse, is_enough
 
 
 def death(cause=None, scope=Scope.REPLICA, **known):

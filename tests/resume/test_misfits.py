@@ -5,8 +5,8 @@ import json
 import pytest
 from pydantic import TypeAdapter
 
-from proxy.wire.intent import read_intent
-from proxy.wire.routes import RouteTable
+from proxy.apis.intent import read_intent
+from proxy.apis.routes import RouteTable
 from tests.harness.streams import CHAT, MESSAGES, hear
 from tests.resume.asks import AS_JSON, PARSERS, PICTURE, SAMPLED, TOOLS, USAGE, chat, without
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.gateway.lane import Lane
-from proxy.gateway.resume.ask import Api
-from proxy.gateway.resume.choices_leg import ChoicesLeg
+from proxy.worker.stream.ask import Api
+from proxy.worker.stream.choices_leg import ChoicesLeg
+from proxy.worker.stream.lane import Lane
 from tests.forwarding.raw_http import chunk
 from tests.resume.token_relay import ParsingLeg, event, relay
 

@@ -4,18 +4,18 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
+from proxy.apis.dialects import CHOICES
 from proxy.config import Settings
-from proxy.gateway.buffers import Buffers, Share
-from proxy.gateway.lane import Lane
-from proxy.gateway.relay import Relay
-from proxy.gateway.resume.ask import Api, Ask
-from proxy.gateway.resume.choices_leg import ChoicesLeg, Plan
-from proxy.gateway.resume.extras import Extras
-from proxy.gateway.resume.leg import Terms
-from proxy.gateway.resume.methods import BEST, Mode
-from proxy.gateway.resume.record import Record
-from proxy.gateway.upstream import Connection, Request
-from proxy.wire.dialects import CHOICES
+from proxy.worker.buffers import Buffers, Share
+from proxy.worker.stream.ask import Api, Ask
+from proxy.worker.stream.choices_leg import ChoicesLeg, Plan
+from proxy.worker.stream.extras import Extras
+from proxy.worker.stream.lane import Lane
+from proxy.worker.stream.leg import Terms
+from proxy.worker.stream.methods import BEST, Mode
+from proxy.worker.stream.record import Record
+from proxy.worker.stream.relay import Relay
+from proxy.worker.upstream import Connection, Request
 from tests.forwarding.raw_http import chunk
 from tests.forwarding.scripted import STREAM_HEAD
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.apis import conversation
+from proxy.apis.intent import read_intent
+from proxy.apis.routes import RouteTable
 from proxy.config.routing import RoutingSettings
-from proxy.fleet.fleet import Fleet
-from proxy.gateway.routing.balancer import LONGEST_EXILE, Balancer, by_conversation
-from proxy.wire import conversation
-from proxy.wire.intent import read_intent
-from proxy.wire.routes import RouteTable
+from proxy.link.fleet import Fleet
+from proxy.worker.routing.balancer import LONGEST_EXILE, Balancer, by_conversation
 
 SETTINGS = RoutingSettings()
 CONVERSATIONS = [conversation.named(b"%d" % number) for number in range(4000)]

@@ -5,15 +5,15 @@ import re
 
 import pytest
 
-from proxy.app.lineup import Lineup
-from proxy.app.roster import Roster
 from proxy.config import Live, Settings
-from proxy.fleet.directory import Directory
-from proxy.fleet.dns import UnresolvedError
-from proxy.fleet.engine_client import EngineClient
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.state import State
-from proxy.observe.logs import Logs
+from proxy.control.fleet.dns import UnresolvedError
+from proxy.control.fleet.reconciler import Reconciler
+from proxy.control.fleet.roster import Roster
+from proxy.engine.client import EngineClient
+from proxy.link.directory import Directory
+from proxy.link.fleet import Fleet
+from proxy.policy.state import State
+from proxy.runtime.logs import Logs
 from tests.failures.clients import post
 from tests.harness.waiting import eventually
 
@@ -42,7 +42,7 @@ async def follow(stage):
     fleet, logs = Fleet(), Logs(live.settings.log, ())
     roster = Roster(live, fleet, EngineClient(stage.http), logs, None)
     tasks = [
-        asyncio.create_task(job.run()) for job in (roster, Lineup(live, fleet, roster, logs.log, lookup))
+        asyncio.create_task(job.run()) for job in (roster, Reconciler(live, fleet, roster, logs.log, lookup))
     ]
 
     async def publish(*engines):
@@ -88,7 +88,7 @@ async def test_a_reload_during_a_slow_lookup_is_followed_up_and_keeps_the_models
     live, fleet, client = Live(settings(leaving, "dns+first:80")), Fleet(), EngineClient(stage.http)
     logs, directory = Logs(live.settings.log, ()), Directory(fleet, client, lambda: 3600)
     roster = Roster(live, fleet, client, logs, None)
-    lineup = Lineup(live, fleet, roster, logs.log, lookup)
+    lineup = Reconciler(live, fleet, roster, logs.log, lookup)
     lineup.apply_new_settings()
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(job.run()) for job in (roster, lineup)]

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.wire.client_json import read_fields, read_value, write_fields, write_value
-from proxy.wire.intent import read_intent
-from proxy.wire.routes import RouteTable
+from proxy.apis.client_json import read_fields, read_value, write_fields, write_value
+from proxy.apis.intent import read_intent
+from proxy.apis.routes import RouteTable
 from tests.harness.streams import CHAT, RESPONSES, hear
 from tests.resume.asks import chat
 from tests.resume.conftest import rig  # noqa: F401

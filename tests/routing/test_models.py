@@ -7,10 +7,10 @@ import anthropic
 import openai
 import pytest
 
-from proxy.fleet.directory import Directory
-from proxy.fleet.engine_client import Reply
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.state import State
+from proxy.engine.client import Reply
+from proxy.link.directory import Directory
+from proxy.link.fleet import Fleet
+from proxy.policy.state import State
 from tests.failures.clients import HELLO, Clients, error_of, post, route_of
 from tests.forwarding import raw_http
 from tests.harness.processes import unused_port

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from proxy.config.sidecar import SidecarSettings
-from proxy.supervise.pod import hooks
-from proxy.supervise.pod.volume import Run, Volume
+from proxy.control.supervise.pod import hooks
+from proxy.control.supervise.pod.volume import Run, Volume
 from tests.harness.waiting import eventually
 
 CAP = 128 * 1024

@@ -6,9 +6,9 @@ import json
 import pytest
 from aiohttp import web
 
-from proxy.wire.dialects import CHOICES
-from proxy.wire.failures import FailureKind
-from proxy.wire.hop import read_report
+from proxy.apis.dialects import CHOICES
+from proxy.apis.failures import FailureKind
+from proxy.apis.hop import read_report
 from tests.admin.client import Operator
 from tests.failures.clients import APIS, Clients
 from tests.harness.forks import through_stand_in

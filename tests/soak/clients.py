@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from proxy.wire.errors import Code
+from proxy.apis.errors import Code
 from tests.harness.streams import CHAT, RESPONSES, hear
 from tests.soak.asks import KINDS, REALTIME, compose, compose_bulky
 from tests.soak.findings import Check

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.app import heap
+from proxy.runtime import heap
 
 _GAUGES = (
     "lifeline_requests_in_flight",

@@ -13,10 +13,10 @@ from unittest.mock import Mock
 
 import psutil
 
-from proxy.app.runner import serve
 from proxy.config import load_settings
-from proxy.fleet.lease import Lease
-from proxy.gateway.poison.quarantine import Entry
+from proxy.link.lease import Lease
+from proxy.link.quarantine import Entry
+from proxy.root.runner import serve
 from tests.soak.footprint import MIB
 
 LEAK, MISBEHAVE = signal.SIGUSR1, signal.SIGUSR2

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from proxy.config import FallbackSettings
-from proxy.supervise.command_line import CommandLine
-from proxy.supervise.fallbacks import apply_fallbacks
-from proxy.supervise.triton import TritonCache
+from proxy.control.supervise.fallbacks import apply_fallbacks
+from proxy.control.supervise.triton import TritonCache
+from proxy.engine.command_line import CommandLine
 from tests.harness.processes import SIMULATE
 from tests.harness.waiting import eventually
 from tests.supervise.support import QUICK, await_life, chat, living, tree

@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
-from proxy.app.wrapping import wrap_command
+from proxy.cli.wrapping import wrap_command
 from proxy.config import ConfigError
-from proxy.supervise.command_line import CommandLine
-from proxy.supervise.gpus import divide_gpus
-from proxy.supervise.preflight import check_backends
+from proxy.control.supervise.preflight import check_backends
+from proxy.engine.command_line import CommandLine
+from proxy.engine.gpus import divide_gpus
 from tests.supervise.support import script
 
 

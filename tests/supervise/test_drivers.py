@@ -8,10 +8,10 @@ import psutil
 import pytest
 from aiohttp import web
 
-from proxy.supervise.docker_api import DockerApi
-from proxy.supervise.drivers.base import DriverError, Order
-from proxy.supervise.drivers.command import CommandDriver
-from proxy.supervise.drivers.docker import DockerDriver
+from proxy.control.supervise.docker_api import DockerApi
+from proxy.control.supervise.drivers.base import DriverError, Order
+from proxy.control.supervise.drivers.command import CommandDriver
+from proxy.control.supervise.drivers.docker import DockerDriver
 from tests.admin.client import Operator
 from tests.harness.waiting import eventually
 from tests.supervise.mock_docker import mock_docker

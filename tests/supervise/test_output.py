@@ -2,7 +2,7 @@
 
 import shlex
 
-from proxy.supervise.output import MAX_BACKLOG, MAX_LINE, LineSplitter, PacedLines
+from proxy.control.supervise.output import MAX_BACKLOG, MAX_LINE, LineSplitter, PacedLines
 from tests.harness.processes import LIFELINE
 from tests.harness.waiting import eventually
 from tests.supervise.support import ENGINE, engine_output, script, unused_port

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.config import RestartSettings
-from proxy.supervise.policy import STABLE_AFTER, History, plan_restart
+from proxy.policy.restart import STABLE_AFTER, History, plan_restart
 
 DEFAULTS = RestartSettings()
 CHANCES = st.floats(0, 1, exclude_max=True)

@@ -4,8 +4,9 @@ import socket
 
 import pytest
 
-from proxy.supervise import ports
-from proxy.supervise.ports import LOOPBACK, is_taken, reserve_port
+from proxy.config.values import LOOPBACK
+from proxy.control.supervise import ports
+from proxy.control.supervise.ports import is_taken, reserve_port
 from tests.harness.processes import unused_port
 
 

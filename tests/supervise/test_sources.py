@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from proxy.supervise.docker_api import DockerApi
-from proxy.supervise.sources.base import keep_following
-from proxy.supervise.sources.command import CommandSource
-from proxy.supervise.sources.docker import DockerSource
-from proxy.supervise.sources.file import FileSource
+from proxy.control.supervise.docker_api import DockerApi
+from proxy.control.supervise.sources.base import keep_following
+from proxy.control.supervise.sources.command import CommandSource
+from proxy.control.supervise.sources.docker import DockerSource
+from proxy.control.supervise.sources.file import FileSource
 from tests.harness.waiting import eventually
 from tests.supervise.mock_docker import mock_docker
 from tests.supervise.support import living

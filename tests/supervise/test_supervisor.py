@@ -5,14 +5,14 @@ from contextlib import asynccontextmanager
 from unittest.mock import AsyncMock, Mock
 
 from proxy.config import HealthSettings, RestartSettings
+from proxy.control.fleet.monitor import Monitor
+from proxy.control.supervise.drivers.base import Driver, DriverError
+from proxy.control.supervise.permits import KillPermits
+from proxy.control.supervise.supervisor import Supervisor
 from proxy.diagnose.catalogue import load_catalogue
-from proxy.fleet.engine_client import EngineClient
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.monitor import Monitor
-from proxy.fleet.state import State
-from proxy.supervise.drivers.base import Driver, DriverError
-from proxy.supervise.permits import KillPermits
-from proxy.supervise.supervisor import Supervisor
+from proxy.engine.client import EngineClient
+from proxy.link.fleet import Fleet
+from proxy.policy.state import State
 from tests.harness.waiting import eventually
 
 

@@ -1,0 +1,1 @@
+"""The formats that clients speak. Nothing here does I/O."""

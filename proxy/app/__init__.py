@@ -1,1 +1,0 @@
-"""Builds the objects, passes them to each other, and runs them until a signal."""

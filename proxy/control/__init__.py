@@ -1,0 +1,1 @@
+"""Looks after the engines: probes, restarts, discovery, incidents and the admin port."""

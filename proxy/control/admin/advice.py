@@ -1,0 +1,108 @@
+"""What to tell an operator about a backend and about the fleet. No I/O."""
+
+from time import monotonic
+
+from proxy.control.admin.crew import counted, is_leaving
+from proxy.control.admin.shapes import BackendAction, BackendStatus, Condition, Traffic
+from proxy.link.backend import Backend, Drain
+from proxy.policy.sidecar import describe
+from proxy.policy.state import DOWN, UP, State
+
+NAMES_IN_SUMMARY = 3
+
+
+def reason_for(backend: Backend) -> str:
+    if (report := backend.sidecar) and backend.drains.keys() <= {Drain.SIDECAR} and not report.is_in_service:
+        return describe(report)
+    if backend.drains and backend.shown_state is not backend.state:
+        if Drain.LEAVING in backend.drains:
+            return "it is leaving the fleet"
+        return "an operator is restarting it" if Drain.RESTART in backend.drains else "an operator drained it"
+    if backend.is_stalled:
+        return f"no progress for {backend.evidence.silence(monotonic()):.0f}s"
+    detail = backend.evidence.health_detail
+    if backend.state is State.STARTING and not backend.supervised and detail:
+        return f"{backend.reason}: {detail}"
+    return backend.reason
+
+
+def advice_for(backend: Backend, *, has_driver: bool, only_observes: bool) -> str | None:
+    """None if there is nothing to do."""
+    name, state = backend.name, backend.state
+    if is_leaving(backend) or Drain.RESTART in backend.drains:
+        return None
+    if backend.is_looked_after and state not in UP and Drain.OPERATOR not in backend.drains:
+        return (
+            None if backend.is_recovering else "Its sidecar does not restart it. Run `lifeline status` there."
+        )
+    if state is State.FAILED:
+        return f"Restarts do not help. Mend the cause, then run `lifeline reset {name}`."
+    if state in DOWN and not has_driver:
+        return None if backend.driven else "Lifeline cannot restart it. Restart its engine, and it rejoins."
+    if state in DOWN and backend.restarts_paused:
+        return f"Restarts are paused. Run `lifeline resume`, or `lifeline restart {name}`."
+    if Drain.OPERATOR in backend.drains:
+        return f"`lifeline undrain {name}` puts it back in service."
+    if state is State.DEAD and only_observes:
+        return f"restart.mode is observe. Run `lifeline restart {name}`."
+    if state is State.DEAD and backend.is_spared:
+        return advice_while_spared(backend)
+    if state is State.RESTARTING and not (backend.driven or only_observes):
+        return "Its driver keeps failing. See `restart failed` in Lifeline's log."
+    if state is State.STARTING and not (backend.supervised or backend.deaths):
+        return "If this lasts, check that its engine runs, and its address."
+    if state is State.SLEEPING:
+        return "Wake or resume its engine, and it rejoins."
+    if state in UP and backend.fallbacks:
+        return "It runs with restart.fallbacks. To keep them, put them in its command."
+    return None
+
+
+def advice_while_spared(backend: Backend) -> str:
+    return f"It rejoins once it serves. If nothing is starting it, run `lifeline restart {backend.name}`."
+
+
+def actions_for(backend: Backend, *, may_restart: bool) -> list[BackendAction]:
+    if is_leaving(backend):
+        return []
+    actions: list[BackendAction] = ["undrain" if Drain.OPERATOR in backend.drains else "drain"]
+    if may_restart:
+        actions += ["restart", "reset"] if backend.state is State.FAILED else ["restart"]
+    return actions
+
+
+def condition_of(backends: list[BackendStatus], *, can_serve: bool, is_stopping: bool) -> Condition:
+    if is_stopping:
+        return "stopping"
+    if not can_serve:
+        return "down"
+    return "ok" if all(backend.state is State.READY for backend in backends) else "degraded"
+
+
+def summarise(backends: list[BackendStatus], traffic: Traffic) -> str:
+    others = [backend for backend in backends if backend.state is not State.READY]
+    ready = len(backends) - len(others)
+    said = [f"{ready} of {counted(len(backends), 'backend')} ready."]
+    if len(others) <= NAMES_IN_SUMMARY:
+        said += [f"{backend.name} is {backend.state}{_cause_of(backend)}." for backend in others]
+    else:
+        states = [backend.state for backend in others]
+        said.append(", ".join(f"{states.count(state)} {state}" for state in State if state in states) + ".")
+    if traffic.held:
+        said.append(f"{counted(traffic.held, 'request')} waiting.")
+    if traffic.lost or traffic.refused:
+        said.append(
+            f"Since the start, {counted(traffic.lost, 'request')} lost and {traffic.refused} refused."
+        )
+    else:
+        said.append("No request was lost.")
+    return " ".join(said)
+
+
+def _cause_of(backend: BackendStatus) -> str:
+    if backend.state is State.SUSPECT:
+        return f" ({backend.reason})"
+    incident = backend.incident
+    if incident is None or incident.recovery_seconds is not None or incident.cause == "unknown":
+        return ""
+    return f" ({incident.title})"

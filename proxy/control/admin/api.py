@@ -1,0 +1,215 @@
+"""The routes under /admin/v1. Each action is logged and announced, whether it is done or refused."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+from aiohttp import web
+from structlog.typing import FilteringBoundLogger
+
+from proxy.control.admin import shapes
+from proxy.control.admin.controls import Controls
+from proxy.control.admin.crew import Crew
+from proxy.control.admin.events import TYPES, Events
+from proxy.control.admin.openapi import describe
+from proxy.control.admin.operations import PREFIX, Operation, read_body
+from proxy.control.admin.replies import Code, RefusalError, reply
+from proxy.control.admin.restarts import Restarts
+from proxy.control.admin.routes import Routes
+from proxy.control.admin.status import Reporter
+from proxy.control.incidents.archive import Archive
+from proxy.diagnose.incident import NAME_BYTES, Incident, clip
+from proxy.link.backend import Backend
+from proxy.link.quarantine import Entry, Quarantine
+
+DEFAULT_INCIDENTS = 50
+_MISSING, _BUSY = (Code.NOT_FOUND,), (Code.CONFLICT, Code.NO_DRIVER)
+_INCIDENT_QUERY: dict[str, dict[str, Any]] = {
+    "limit": {"type": "integer", "minimum": 1, "default": DEFAULT_INCIDENTS},
+    "backend": {"type": "string"},
+}
+_EVENT_QUERY = {"types": {"type": "string", "default": ",".join(TYPES)}}
+
+Request = web.BaseRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    crew: Crew
+    reporter: Reporter
+    controls: Controls
+    restarts: Restarts
+    events: Events
+    archive: Archive
+    quarantine: Quarantine
+    reload: Callable[[shapes.RestartOrder], Coroutine[Any, Any, shapes.Reloaded]]
+    audit: FilteringBoundLogger
+    _actions: set[asyncio.Task[web.Response]] = field(default_factory=set, init=False)
+
+    def add_to(self, routes: Routes) -> None:
+        for operation in self._operations():
+            routes.add(operation.method, PREFIX + operation.path, partial(self._handle, operation))
+
+    def _operations(self) -> list[Operation]:
+        one, restart, entry = "/backends/{name}", "/restarts/{id}", "/quarantine/{fingerprint}"
+        outcome, order = shapes.BackendOutcome, shapes.RestartOrder
+        # fmt: off
+        return [
+            Operation("get_status", "GET", "/status", "The whole fleet.", self._status, shapes.Status),
+            Operation("get_events", "GET", "/events", "Server-sent events, as they happen.",
+                      self._events, None, refusals=(Code.TOO_MANY_READERS,), query=_EVENT_QUERY),
+            Operation("get_backend", "GET", one, "One backend.",
+                      self._backend, shapes.BackendStatus, refusals=_MISSING),
+            Operation("drain", "POST", f"{one}/drain", "Give it no new requests, and move its own.",
+                      self._drain, outcome, shapes.DrainOrder, refusals=_MISSING),
+            Operation("undrain", "POST", f"{one}/undrain", "Put it back in service.",
+                      self._undrain, outcome, refusals=(*_MISSING, Code.CONFLICT)),
+            Operation("reset", "POST", f"{one}/reset", "Forget its failed starts, and start it now.",
+                      self._reset, outcome, refusals=_MISSING + _BUSY),
+            Operation("restart", "POST", f"{one}/restart", "Begin to drain it and replace its engine.",
+                      self._restart, shapes.Restart, order, 202, _MISSING + _BUSY),
+            Operation("restart_all", "POST", "/restarts", "Begin to restart every backend, in turn.",
+                      self._restart_all, shapes.Restart, order, 202, _BUSY),
+            Operation("get_restart", "GET", restart, "How far a restart has come.",
+                      self._find_restart, shapes.Restart, refusals=_MISSING),
+            Operation("cancel_restart", "DELETE", restart, "End a restart before its next step.",
+                      self._cancel_restart, shapes.Restart, refusals=_MISSING),
+            Operation("pause", "POST", "/pause", "Pause automatic restarts.",
+                      self._pause, shapes.PauseOutcome),
+            Operation("resume", "POST", "/resume", "Resume automatic restarts.",
+                      self._resume, shapes.PauseOutcome),
+            Operation("reload", "POST", "/reload", "Read the settings, keys and certificates again.",
+                      self._reload, shapes.Reloaded, order, refusals=(Code.RELOAD_FAILED,)),
+            Operation("list_incidents", "GET", "/incidents", "Those in the state directory.",
+                      self._incidents, shapes.IncidentList, query=_INCIDENT_QUERY),
+            Operation("get_incident", "GET", "/incidents/{id}", "One incident, with its evidence.",
+                      self._incident, Incident, refusals=_MISSING),
+            Operation("list_quarantine", "GET", "/quarantine", "The requests that are refused.",
+                      self._quarantined, shapes.QuarantineList),
+            Operation("get_quarantined", "GET", entry, "One of them.",
+                      self._quarantined_request, shapes.QuarantinedRequest, refusals=_MISSING),
+            Operation("release", "DELETE", entry, "Accept this request again.",
+                      self._release, shapes.Quarantined, refusals=_MISSING),
+            Operation("get_openapi", "GET", "/openapi.json", "This description.", self._openapi, dict),
+        ]
+        # fmt: on
+
+    async def _handle(self, operation: Operation, request: Request) -> web.StreamResponse:
+        if operation.method == "GET":
+            result = await operation.run(request, await read_body(request, operation))
+            return result if isinstance(result, web.StreamResponse) else reply(result)
+        # A client that hangs up must not leave an action half done, or unlogged.
+        action = asyncio.create_task(self._act(operation, request, request.remote))
+        self._actions.add(action)
+        action.add_done_callback(self._actions.discard)
+        return await asyncio.shield(action)
+
+    async def _act(self, operation: Operation, request: Request, peer: str | None) -> web.Response:
+        body = None
+        try:
+            body = await read_body(request, operation)
+            result = await operation.run(request, body)
+        except RefusalError as refusal:
+            self._record(operation, request, peer, body, "refused", refusal.detail)
+            return refusal.reply()
+        self._record(operation, request, peer, body, "ok", getattr(result, "detail", "Done."))
+        return reply(result, operation.status)
+
+    def _record(
+        self,
+        operation: Operation,
+        request: Request,
+        peer: str | None,
+        body: msgspec.Struct | None,
+        outcome: Literal["ok", "refused"],
+        detail: str,
+    ) -> None:
+        named = request.get("name") or request.get("id") or request.get("fingerprint")
+        event = shapes.ActionEvent(
+            shapes.now(), operation.name, named and clip(named, NAME_BYTES), outcome, detail, peer
+        )
+        fields = {name: value for name, value in msgspec.structs.asdict(event).items() if name != "at"}
+        self.audit.info("admin action", **fields, **msgspec.structs.asdict(body) if body else {})
+        self.events.publish("action", event)
+
+    async def _status(self, _: Request, __: None) -> shapes.Status:
+        return self.reporter.status()
+
+    async def _events(self, request: Request, _: None) -> web.StreamResponse:
+        return await self.events.stream(request, self.reporter.status)
+
+    async def _backend(self, request: Request, _: None) -> shapes.BackendStatus:
+        return self.reporter.backend(self.crew.named(request["name"]))
+
+    async def _drain(self, request: Request, order: shapes.DrainOrder) -> shapes.BackendOutcome:
+        return self._outcome(request, partial(self.controls.drain, timeout=order.timeout))
+
+    async def _undrain(self, request: Request, _: object) -> shapes.BackendOutcome:
+        return self._outcome(request, self.controls.undrain)
+
+    async def _reset(self, request: Request, _: object) -> shapes.BackendOutcome:
+        return self._outcome(request, self.controls.reset)
+
+    def _outcome(self, request: Request, act: Callable[[Backend], str]) -> shapes.BackendOutcome:
+        backend = self.crew.named(request["name"])
+        return shapes.BackendOutcome(act(backend), self.reporter.backend(backend))
+
+    async def _restart(self, request: Request, order: shapes.RestartOrder) -> shapes.Restart:
+        return self.restarts.begin_one(self.crew.named(request["name"]), order)
+
+    async def _restart_all(self, _: Request, order: shapes.RestartOrder) -> shapes.Restart:
+        return self.restarts.begin_all(order)
+
+    async def _find_restart(self, request: Request, _: None) -> shapes.Restart:
+        return self.restarts.find(request["id"])
+
+    async def _cancel_restart(self, request: Request, _: object) -> shapes.Restart:
+        return self.restarts.cancel(request["id"])
+
+    async def _pause(self, _: Request, __: object) -> shapes.PauseOutcome:
+        return shapes.PauseOutcome(self.controls.pause(), self.controls.paused_since)
+
+    async def _resume(self, _: Request, __: object) -> shapes.PauseOutcome:
+        return shapes.PauseOutcome(self.controls.resume(), self.controls.paused_since)
+
+    async def _reload(self, _: Request, order: shapes.RestartOrder) -> shapes.Reloaded:
+        reloaded = await self.reload(order)
+        if reloaded.error:
+            raise RefusalError(Code.RELOAD_FAILED, f"The old settings stay in force: {reloaded.error}")
+        return reloaded
+
+    async def _incidents(self, request: Request, _: None) -> shapes.IncidentList:
+        limit, backend = request.query.get("limit", str(DEFAULT_INCIDENTS)), request.query.get("backend")
+        if not (limit.isascii() and limit.isdigit() and len(limit) < 10 and int(limit)):
+            raise RefusalError(Code.BAD_REQUEST, "limit takes a whole number from 1 up.")
+        found = [each for each in await self.archive.incidents() if backend in (None, each.backend)]
+        return shapes.IncidentList([shapes.IncidentSummary.of(each) for each in found[: int(limit)]])
+
+    async def _incident(self, request: Request, _: None) -> Incident:
+        if (incident := await self.archive.find(request["id"])) is None:
+            raise RefusalError(Code.NOT_FOUND, "No incident has that id.")
+        return incident
+
+    async def _quarantined(self, _: Request, __: None) -> shapes.QuarantineList:
+        return shapes.QuarantineList([shapes.Quarantined.of(entry) for entry in self.quarantine.entries()])
+
+    async def _quarantined_request(self, request: Request, _: None) -> shapes.Quarantined:
+        entry = self._entry(request)
+        body = None if entry.body is None else entry.body.decode(errors="replace")
+        return msgspec.structs.replace(shapes.QuarantinedRequest.of(entry), request=body)
+
+    async def _release(self, request: Request, _: object) -> shapes.Quarantined:
+        entry = self._entry(request)
+        self.quarantine.release(entry.fingerprint)
+        return shapes.Quarantined.of(entry)
+
+    def _entry(self, request: Request) -> Entry:
+        if (entry := self.quarantine.find(request["fingerprint"])) is None:
+            raise RefusalError(Code.NOT_FOUND, "No request with this fingerprint is in quarantine.")
+        return entry
+
+    async def _openapi(self, _: Request, __: None) -> dict[str, Any]:
+        return describe(self._operations())

@@ -1,0 +1,59 @@
+"""One route of the admin API, as both its handler and the OpenAPI description know it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from proxy.control.admin.replies import Code, RefusalError
+from proxy.diagnose.incident import LINE_BYTES, clip
+
+PREFIX = "/admin/v1"
+MAX_BODY = 4096
+BODY_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """Any method but GET makes it an action, which is logged under `name`."""
+
+    name: str
+    method: str
+    path: str
+    summary: str
+    run: Callable[[web.BaseRequest, Any], Awaitable[object]]  # Given the body. It may return a response.
+    gives: type | None  # None for the event stream.
+    takes: type | None = None
+    status: int = 200
+    refusals: tuple[Code, ...] = ()
+    query: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # The schema of each parameter.
+
+
+class _Nothing(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+async def read_body(request: web.BaseRequest, operation: Operation) -> Any:
+    """An option that would be ignored is refused: it may be what kept an action harmless."""
+    if not request.query.keys() <= operation.query.keys():
+        known = ", ".join(operation.query)
+        raise RefusalError(Code.BAD_REQUEST, f"This route's query takes {known or 'nothing'}.")
+    if operation.method == "GET":
+        return None
+    body = b""
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT):
+            while len(body) <= MAX_BODY and (part := await request.content.read(MAX_BODY)):
+                body += part
+    except (OSError, web.RequestPayloadError, HttpProcessingError):  # A timeout or a hang-up too.
+        raise RefusalError(Code.BAD_REQUEST, "The body did not arrive whole.") from None
+    if len(body) > MAX_BODY:
+        raise RefusalError(Code.BAD_REQUEST, f"The body is larger than {MAX_BODY} bytes.")
+    try:
+        return msgspec.json.decode(body.strip() or b"{}", type=operation.takes or _Nothing)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise RefusalError(Code.BAD_REQUEST, f"The body is wrong: {clip(str(error), LINE_BYTES)}.") from None

@@ -1,0 +1,226 @@
+"""What the admin API takes and gives. The OpenAPI description is made from these, docstrings included."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta, Struct
+
+from proxy.diagnose.incident import Incident
+from proxy.diagnose.phases import Phase
+from proxy.link.backend import Drain
+from proxy.link.quarantine import Entry
+from proxy.policy.state import State
+
+Condition = Literal["ok", "degraded", "down", "stopping"]
+BackendAction = Literal["drain", "undrain", "restart", "reset"]
+_Timeout = Annotated[float, Meta(ge=0, le=86400, description="Seconds until requests are moved.")]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Problem(Struct):
+    """Why a request was refused. `code` is for programs, and `detail` for people."""
+
+    code: str
+    detail: str
+
+
+class IncidentSummary(Struct):
+    """A death or a failed start, and the requests that it touched."""
+
+    id: str
+    backend: str
+    kind: str
+    at: datetime
+    cause: str
+    title: str
+    remedy: str
+    noticed: str
+    on_purpose: bool
+    hung: bool
+    saved: int
+    lost: int
+    refused: int
+    recovery_seconds: float | None
+
+    @classmethod
+    def of(cls, incident: Incident) -> Self:
+        counted = ("saved", "lost", "refused")
+        fields = cls.__struct_fields__
+        return cls(*(getattr(incident.requests if name in counted else incident, name) for name in fields))
+
+
+class IncidentList(Struct):
+    """Newest first."""
+
+    incidents: list[IncidentSummary]
+
+
+class Loading(Struct):
+    """A start under way. `percent` is of the phase. `expected` is the whole start's length, in seconds."""
+
+    phase: Phase
+    title: str
+    percent: int | None
+    elapsed: float
+    expected: float | None
+
+
+class BackendStatus(Struct):
+    """`incident` is its latest, even if it is over. `actions` apply now. `models` holds at most 100."""
+
+    name: str
+    url: str
+    state: State
+    reason: str
+    since: datetime
+    models: list[str]
+    in_flight: int
+    max_concurrent: int | None
+    weight: float
+    driver: str | None
+    driver_error: str | None
+    pid: int | None
+    drains: list[Drain]
+    fallbacks: list[str]
+    deaths: int
+    loading: Loading | None
+    ready_in: float | None
+    incident: IncidentSummary | None
+    advice: str | None
+    actions: list[BackendAction]
+
+
+class Traffic(Struct):
+    """The first three are of this moment, and the others count from Lifeline's start."""
+
+    in_flight: int
+    held: int
+    queued: int
+    finished: int
+    saved: int
+    lost: int
+    refused: int
+
+
+class RestartStep(Struct):
+    backend: str
+    state: Literal["waiting", "draining", "starting", "done", "failed", "skipped"]
+    detail: str
+
+
+class Restart(Struct):
+    """A restart of one or more backends in turn, for an operator or for new settings."""
+
+    id: str
+    state: Literal["running", "done", "failed", "cancelled"]
+    started_at: datetime
+    ended_at: datetime | None
+    detail: str
+    steps: list[RestartStep]
+
+
+class Reloaded(Struct):
+    """`needs_restart` names the settings that changed in the file and are not in force.
+
+    `restart` is the id of the restart that is replacing engines for it. `outdated` names the backends whose
+    replacement has stopped, and which keep their last settings.
+    """
+
+    at: datetime
+    changed: list[str]
+    needs_restart: list[str]
+    error: str | None
+    warnings: list[str]
+    restart: str | None
+    outdated: list[str]
+
+
+class Status(Struct):
+    """`incidents` are the last few of this run. `restarts` are those under way, and the last that ended."""
+
+    version: str
+    at: datetime
+    started_at: datetime
+    condition: Condition
+    summary: str
+    paused_since: datetime | None
+    restart_mode: Literal["auto", "observe"]
+    requests: Traffic
+    quarantined: int
+    backends: list[BackendStatus]
+    incidents: list[IncidentSummary]
+    restarts: list[Restart]
+    last_reload: Reloaded | None
+
+
+class Quarantined(Struct):
+    """A request that is refused for killing engines. `refused` counts its repeats."""
+
+    fingerprint: str
+    route: str
+    request_id: str
+    cause: str
+    incident: str | None
+    refused: int
+    since: datetime
+    until: datetime
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        since, until = (datetime.fromtimestamp(int(time), UTC) for time in (entry.since, entry.until))
+        named = entry.fingerprint, entry.route, entry.request_id, entry.cause, entry.incident
+        return cls(*named, entry.refused, since, until)
+
+
+class QuarantinedRequest(Quarantined):
+    """`request` is its body, with `poison.keep_requests`."""
+
+    request: str | None = None
+
+
+class QuarantineList(Struct):
+    quarantine: list[Quarantined]
+
+
+class DrainOrder(Struct, forbid_unknown_fields=True):
+    """`timeout` defaults to `routing.drain_timeout`."""
+
+    timeout: _Timeout | None = None
+
+
+class RestartOrder(DrainOrder):
+    """`force` goes ahead even if requests would be lost."""
+
+    force: bool = False
+
+
+class BackendOutcome(Struct):
+    detail: str
+    backend: BackendStatus
+
+
+class PauseOutcome(Struct):
+    detail: str
+    paused_since: datetime | None
+
+
+class StateEvent(Struct):
+    """`previous` is null when a backend joins, and `state` when it leaves."""
+
+    at: datetime
+    backend: str
+    state: State | None
+    previous: State | None
+    reason: str
+
+
+class ActionEvent(Struct):
+    at: datetime
+    action: str
+    target: str | None
+    outcome: Literal["ok", "refused"]
+    detail: str
+    peer: str | None

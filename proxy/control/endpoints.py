@@ -1,0 +1,70 @@
+"""The paths that Lifeline answers itself, on both ports."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from proxy.config import Live
+from proxy.control.engine_metrics import EngineMetrics
+from proxy.engine.client import HOP_HEADER
+from proxy.link.fleet import Fleet
+from proxy.link.worker import Worker
+from proxy.runtime.metrics import Metrics
+
+PATHS = ("/metrics", "/livez", "/readyz", "/health", "/livez/engine")
+_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Endpoints:
+    def __init__(
+        self, live: Live, fleet: Fleet, worker: Worker, metrics: Metrics, engine_metrics: EngineMetrics
+    ) -> None:
+        self.engine_may_live: Callable[[], bool] | None = None  # Only a sidecar can say.
+        self._fleet = fleet
+        self._live = live
+        self._worker = worker
+        self._metrics = metrics
+        self._engine_metrics = engine_metrics
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path not in PATHS:
+            return web.json_response({"detail": "Not Found", "paths": PATHS}, status=404)
+        if request.method not in ("GET", "HEAD"):
+            return web.json_response(
+                {"detail": "Method Not Allowed"}, status=405, headers={"Allow": "GET, HEAD"}
+            )
+        if request.path == "/metrics":
+            engines = await self._engine_metrics.render(request.headers.get("authorization"))
+            return web.Response(body=self._metrics.render() + engines, headers={"Content-Type": _EXPOSITION})
+        if request.path == "/livez":
+            return web.json_response({"status": "ok"})
+        if request.path == "/livez/engine":
+            return self._answer_for_engine()
+        fleet = self._fleet
+        is_hop = HOP_HEADER in request.headers and self._live.settings.access.allow_chaining
+        able = self._is_able(request)
+        status = "shutting_down" if self._worker.draining else "ok" if able else "unavailable"
+        states = {backend.name: backend.shown_state for backend in fleet.backends}
+        body: dict[str, Any] = {"status": status, "backends": states}
+        if is_hop:
+            body["engine"] = msgspec.to_builtins(self._worker.report())
+        return web.json_response(body, status=200 if status == "ok" else 503)
+
+    def _is_able(self, request: web.BaseRequest) -> bool:
+        fleet = self._fleet
+        if request.path == "/readyz":
+            return bool(fleet.available()) or fleet.is_recovering()
+        # Another Lifeline sees a stall by itself, and would take a 503 for a death.
+        if HOP_HEADER in request.headers:
+            return bool(fleet.available())
+        # A sidecar's Service has other pods, so the pod leaves it at the first doubt.
+        return bool(fleet.ready()) if self.engine_may_live else fleet.is_serving()
+
+    def _answer_for_engine(self) -> web.Response:
+        if self.engine_may_live is None:
+            return web.json_response({"detail": "Only a sidecar answers this. Set sidecar.dir."}, status=404)
+        if self.engine_may_live():
+            return web.json_response({"status": "ok"})
+        return web.json_response({"status": "unavailable"}, status=503)

@@ -1,0 +1,1 @@
+"""Keeps the list of backends, and each one's state."""

@@ -1,0 +1,1 @@
+"""Records each death, with its cause and the requests that met it."""

@@ -1,0 +1,101 @@
+"""What the log and the exit of one run of an engine say about its end."""
+
+import signal
+from time import monotonic
+
+from proxy.diagnose.catalogue import Catalogue
+from proxy.diagnose.diagnosis import Diagnosis
+from proxy.diagnose.lines import HEADER
+from proxy.diagnose.reader import LogReader
+from proxy.policy.evidence import NEVER
+
+OUTLIVED_AFTER = 60.0  # An engine that still worked this long after an error did not die of it.
+_CAUSE_OF_SIGNAL = {
+    "SIGKILL": "host_oom_kill",
+    "SIGSEGV": "segfault",
+    "SIGBUS": "shm_exhausted",
+    "SIGILL": "unsupported_hardware",
+}
+_VAGUE = ("unknown", "worker_died")
+_CLEAN_STOP = "INFO:     Shutting down"
+# vLLM's signal handlers. The requests that the stop cuts then log a dead engine, as after a crash.
+_SIGNALLED = (
+    "[shutdown] API server: shutdown triggered",
+    "[shutdown] EngineCore: trigger received signal=SIGTERM",
+)
+
+
+class EngineRun:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.logged: Diagnosis | None = None
+        self.reported: Diagnosis | None = None  # By a sidecar.
+        self.was_reported_on_purpose = False
+        self.exit_code: int | None = None
+        self.has_served = False
+        self.line_at = NEVER
+        self._catalogue = catalogue
+        self._reader = LogReader(catalogue)
+        self._logged_at = NEVER
+        self._logged_stop = self._logged_signal = False
+
+    def feed(self, line: str) -> bool:
+        """Whether the line changed what is known."""
+        self.line_at = monotonic()
+        if is_stop := line.endswith(_CLEAN_STOP):
+            self._logged_stop = True
+        elif line.endswith(_SIGNALLED) and not self._has_failed and (header := HEADER.search(line)):
+            is_stop = line[header.end() :].strip() in _SIGNALLED  # Not at the end of a client's words.
+            self._logged_signal |= is_stop
+        if not self._reader.feed(line):
+            return is_stop
+        if (logged := self._reader.diagnosis()) != self.logged:
+            self.logged, self._logged_at = logged, self.line_at
+        return True
+
+    def mark_serving(self) -> None:
+        self.has_served = True
+        self._logged_stop = self._logged_signal = False  # A followed log may have held the last run's end.
+        self._reader.mark_serving()
+        self.logged = self._reader.diagnosis()
+
+    def drop_outlived(self, progress_at: float) -> None:
+        if self.logged and progress_at - self._logged_at > OUTLIVED_AFTER:
+            self._reader = LogReader(self._catalogue)
+            self.mark_serving()
+
+    @property
+    def _has_failed(self) -> bool:
+        return self.logged is not None and not self.logged.survived
+
+    @property
+    def signal(self) -> str | None:
+        code = self.exit_code
+        if code is None or 0 <= code <= 128:
+            return None
+        names = {number.value: number.name for number in signal.Signals}
+        # Shells and Docker report a signal as 128 plus its number.
+        return names.get(-code, f"signal {-code}") if code < 0 else names.get(code - 128)
+
+    @property
+    def ended_on_purpose(self) -> bool:
+        if self.signal in ("SIGTERM", "SIGINT") or (self.logged and self.logged.cause == "terminated"):
+            return True
+        if self.was_reported_on_purpose or (self._logged_signal and self.signal is None):
+            return True
+        # vLLM also exits with 0 after a crash, so only a log without a failure shows a clean stop.
+        if self._has_failed or not self.has_served or self.line_at == NEVER:
+            return False
+        return self.exit_code == 0 or (self.exit_code is None and self._logged_stop)
+
+    def diagnosis(self) -> Diagnosis | None:
+        """The log's, unless the exit signal says more."""
+        logged, name = self.reported or self.logged, self.signal
+        cause = _CAUSE_OF_SIGNAL.get(name or "")
+        if name == "SIGTERM" and not self.has_served:
+            cause = "terminated"
+        elif name == "SIGKILL" and self._reader.kills_itself:
+            cause = None
+        if cause is None or (logged and logged.cause not in _VAGUE and not logged.survived):
+            return logged
+        evidence = (*(logged.evidence if logged else ()), f"The process was killed by {name}.")
+        return self._catalogue.diagnose(cause, was_serving=self.has_served, evidence=evidence)

@@ -1,0 +1,114 @@
+"""What the page can do in `lifeline demo` alone: stream an answer, and break the engine that writes it."""
+
+import os
+import signal
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, suppress
+from time import monotonic
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from proxy.control.page.files import problem
+from proxy.link.fleet import Fleet
+from proxy.link.worker import Worker
+from proxy.policy.state import UP
+
+QUESTION = {
+    "model": "simulated",
+    "messages": [{"role": "user", "content": "Tell me a long story."}],
+    "temperature": 0,
+    "max_tokens": 400,
+    "ignore_eos": True,
+}
+_ORDERS = {
+    "freeze": {"fault": "hang"},
+    "crash": {"fault": "die", "cause": "RuntimeError: CUDA error: an illegal memory access was encountered"},
+}
+_ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=600)
+_ORDER_TIMEOUT = aiohttp.ClientTimeout(total=10)
+
+
+class Demo:
+    def __init__(
+        self,
+        fleet: Fleet,
+        url: str,
+        pid_of: Callable[[str], int | None],
+        worker: Worker,
+    ) -> None:
+        self._fleet = fleet
+        self._url = url
+        self._pid_of = pid_of
+        self._worker = worker
+
+    async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Events of `text` with the engine that wrote it, then one of `end` or `error`."""
+        response = web.StreamResponse(
+            headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
+        )
+        await response.prepare(request)
+        with suppress(ConnectionResetError):
+            async with aclosing(self._events()) as events:
+                async for kind, data in events:
+                    await response.write(b"event: %s\ndata: %s\n\n" % (kind, msgspec.json.encode(data)))
+        return response
+
+    async def break_engine(self, request: web.BaseRequest) -> web.Response:
+        name, how = request["name"], request["how"]
+        if (backend := self._fleet.find(name)) is None or how not in ("kill", *_ORDERS):
+            return problem(404, "not_found", "There is no such engine, or no such way to break one.")
+        if backend.state not in UP or (pid := self._pid_of(name)) is None:
+            return problem(409, "conflict", f"{name} is down already.")
+        self._worker.excuse_death(backend)
+        try:
+            if how == "kill":
+                os.kill(pid, signal.SIGKILL)
+            else:
+                async with aiohttp.ClientSession(timeout=_ORDER_TIMEOUT, raise_for_status=True) as http:
+                    (await http.post(f"{backend.url}/sim/fault", json=_ORDERS[how])).release()
+        except (OSError, aiohttp.ClientError):
+            return problem(409, "conflict", f"{name} is down already.")
+        return web.json_response({"detail": f"{name} is broken."})
+
+    async def _events(self) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
+        """Asks through the main port like any client, once."""
+        body = QUESTION | {"stream": True}
+        failure, heard_at = "The stream was cut.", monotonic()
+        backend, attempt = None, None
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=_ANSWER_TIMEOUT) as http,
+                http.post(f"{self._url}/v1/chat/completions", json=body) as stream,
+            ):
+                async for chunk in _chunks(stream):
+                    if chunk is None:
+                        yield b"end", {}
+                        return
+                    if "error" in chunk:
+                        failure = chunk["error"]["message"]
+                        break
+                    # The stream itself shows no trace of a resume.
+                    if found := self._worker.locate(stream.headers["x-request-id"]):
+                        backend, attempt = found
+                    if text := "".join(each["delta"].get("content") or "" for each in chunk["choices"]):
+                        gap, heard_at = monotonic() - heard_at, monotonic()
+                        yield (
+                            b"text",
+                            {"text": text, "gap": round(gap, 3), "backend": backend, "attempt": attempt},
+                        )
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            failure = f"The request failed ({type(error).__name__})."
+        yield b"error", {"detail": failure}
+
+
+async def _chunks(stream: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any] | None]:
+    """None stands for the stream's proper end."""
+    if stream.status != 200:
+        yield msgspec.json.decode(await stream.read())
+        return
+    async for line in stream.content:
+        if line.startswith(b"data:"):
+            yield None if line[5:].strip() == b"[DONE]" else msgspec.json.decode(line[5:])

@@ -1,0 +1,60 @@
+"""Recent traffic, read off the metrics every few seconds so that requests pay nothing for it."""
+
+import asyncio
+import math
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from proxy.link.counters import LATENCY_BUCKETS, RequestCounters
+
+STEP = 5
+_COUNTS = ("finished", "saved", "lost", "refused")
+
+# A float key is a bucket's upper bound, and counts the streams whose first token came within it.
+_Tally = Counter[str | float]
+
+
+class Traffic:
+    def __init__(self, counters: RequestCounters, window: float, clock: Callable[[], float]) -> None:
+        self._counters = counters
+        self._clock = clock
+        self._totals: _Tally = Counter()
+        self._steps: deque[tuple[int, _Tally]] = deque(maxlen=int(window // STEP) + 1)
+        self._begin_step()
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        while True:
+            await asyncio.sleep(STEP - self._clock() % STEP)
+            self.sample()
+
+    def since(self, start: float) -> list[dict[str, Any]]:
+        """The steps that end after `start`, without the idle ones. The last may still grow."""
+        self.sample()
+        return [
+            {"at": at, "first_token": [tally[bound] for bound in (*LATENCY_BUCKETS, math.inf)]}
+            | {name: tally[name] for name in _COUNTS}
+            for at, tally in self._steps
+            if tally and at + STEP > start
+        ]
+
+    def sample(self) -> None:
+        totals = self._read()
+        self._steps[-1][1].update(totals - self._totals)
+        self._totals = totals
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        at = int(self._clock() // STEP * STEP)
+        if not self._steps or self._steps[-1][0] < at:
+            self._steps.append((at, Counter()))
+
+    def _read(self) -> _Tally:
+        totals: _Tally = Counter()
+        totals.update(self._counters.totals())
+        for family in self._counters.first_token.collect():
+            for sample in family.samples:
+                if "le" in sample.labels:
+                    totals[float(sample.labels["le"])] += int(sample.value)
+        return totals

@@ -1,0 +1,181 @@
+"""Puts changed settings, keys and certificates in force while Lifeline runs."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from proxy.config import ConfigError, Live, Settings
+from proxy.config.credentials import Credentials, files_behind, load_credentials, without_revoked_keys
+from proxy.control.fleet.reconciler import check_new_commands
+from proxy.control.supervise.preflight import check_settings, command_warnings, vllm_files
+from proxy.runtime.isolation import notify
+from proxy.runtime.logs import Logs
+from proxy.runtime.metrics import Metrics
+from proxy.runtime.notifier import Notifier
+
+LOOK_EVERY = 0.5
+READ_TIMEOUT = 10.0
+CHECK_THIS = "check the settings"
+RELOADABLE = frozenset(
+    {"backends", "routing", "admission", "access", "limits", "routes", "hold", "stream", "resume", "shutdown"}
+    | {"tls", "admin_tls", "backend_tls", "admin_token", "admin_token_file"}
+)
+
+_Stamps = dict[Path, tuple[int, ...] | None]
+
+
+@dataclass(frozen=True, slots=True)
+class SettingsSource:
+    load: Callable[[], Settings]  # Raises ConfigError.
+    path: Path | None
+    first: Settings  # What it gave at the start.
+
+
+@dataclass(frozen=True, slots=True)
+class Reload:
+    changed: list[str] = field(default_factory=list)
+    needs_restart: list[str] = field(default_factory=list)  # Changed in the file, and not in force.
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+class Reloader:
+    def __init__(self, live: Live, source: SettingsSource, logs: Logs) -> None:
+        self._counts = {"ok": 0, "failed": 0}
+        self.last = Reload()
+        self.last_at: datetime | None = None
+        self.listeners: list[Callable[[], None]] = []  # Each puts new settings to use.
+        self.outdated: list[str] = []  # The backends that could not be given their new settings.
+        self._live = live
+        self._source = source
+        self._logs = logs
+        self._first = source.first
+        self._files = _files_named_in(live.settings)
+        self._loaded = self._stamps()
+        self._turn = asyncio.Lock()
+        self._is_asked = False
+        self._asked = Notifier()
+
+    def publish(self, metrics: Metrics) -> None:
+        metrics.totals("reloads", "Tries to put changed settings in force.", "outcome", self._counts)
+        metrics.gauge(
+            "last_reload_successful",
+            "0 while a bad file or command is not in force.",
+            lambda: not (self.last.error or self.outdated),
+        )
+
+    def ask(self) -> None:
+        """For a signal handler."""
+        self._is_asked = True
+        self._asked.fire()
+
+    async def run(self) -> None:
+        """Until cancelled. A file is read once it has stopped changing, so never half written."""
+        live, seen = self._live, self._loaded
+        for warning in (*live.credentials.warnings, *command_warnings(live.settings)):
+            self._logs.log.warning(CHECK_THIS, reason=warning)
+        while True:
+            await self._asked.until(lambda: self._is_asked, LOOK_EVERY)
+            before, seen = seen, await asyncio.to_thread(self._stamps)
+            if self._is_asked or before == seen != self._loaded:
+                self._is_asked = False
+                await self.reload()
+
+    async def reload(self, prepare: Callable[[], None] = lambda: None) -> Reload:
+        """`prepare` is called if the files could be read, just before the listeners."""
+        async with self._turn:
+            try:
+                async with asyncio.timeout(READ_TIMEOUT):
+                    read = await asyncio.to_thread(self._read)
+                self.last = self._apply(*read, prepare)
+            except (ConfigError, TimeoutError) as error:
+                self.last = Reload(error=self._logs.redact(str(error) or "the files were not read in time"))
+            except OSError as error:
+                self.last = Reload(error=self._logs.redact(f"cannot read {error.filename}: {error.strerror}"))
+            if self.last.error:
+                await self._revoke_keys()
+            self.last_at = datetime.now(UTC)
+            self._report(self.last)
+            return self.last
+
+    async def _revoke_keys(self) -> None:
+        """A mistake elsewhere must not keep a key valid."""
+        live = self._live
+        with suppress(TimeoutError):
+            async with asyncio.timeout(READ_TIMEOUT):
+                live.credentials = await asyncio.to_thread(
+                    without_revoked_keys, live.settings, live.credentials
+                )
+
+    def _read(self) -> tuple[Settings, Credentials, list[str]]:
+        self._loaded = self._stamps()
+        if (path := self._source.path) and path.exists() and not path.is_file():
+            raise ConfigError(f"{path} is not a regular file, so it cannot be read again")
+        settings = self._source.load()
+        # A missing key file is watched too, so that its arrival is enough.
+        self._files = [*_files_named_in(self._live.settings), *_files_named_in(settings)]
+        self._loaded = {path: self._loaded.get(path, stamp) for path, stamp in self._stamps().items()}
+        check_settings(settings)
+        check_new_commands(self._live.settings, settings)
+        credentials = load_credentials(settings, is_reload=True)
+        return settings, credentials, [*credentials.warnings, *command_warnings(settings)]
+
+    def _apply(
+        self, read: Settings, credentials: Credentials, warnings: list[str], prepare: Callable[[], None]
+    ) -> Reload:
+        live = self._live
+        for side in ("tls", "admin_tls"):
+            if (getattr(credentials, side) is None) != (getattr(live.credentials, side) is None):
+                raise ConfigError(f"{side}: turning TLS on or off needs a restart")
+            if bool(getattr(read, side).ca) != bool(getattr(live.settings, side).ca):
+                raise ConfigError(f"{side}.ca: turning client certificates on or off needs a restart")
+        if live.credentials.clients and not (credentials.clients or "keys" in read.access.model_fields_set):
+            # A file that was cut short must not open the API to everyone.
+            raise ConfigError("access.keys is gone. To serve without keys, write `keys: []`")
+        updates = {name: getattr(read, name) for name in RELOADABLE}
+        updates["health"] = live.settings.health.model_copy(update={"api_key": read.health.api_key})
+        settings = live.settings.model_copy(update=updates)
+        changed = [name for name, value in settings if value != getattr(live.settings, name)]
+        started_with = self._first.model_copy(update=updates)
+        live.settings, live.credentials = settings, credentials
+        for secret in credentials.secrets:
+            self._logs.keep_secret(secret)
+        notify((prepare, *self.listeners))
+        needs_restart = [name for name, value in read if value != getattr(started_with, name)]
+        return Reload(changed, needs_restart, [*map(self._logs.redact, warnings)])
+
+    def _report(self, reload: Reload) -> None:
+        log = self._logs.log
+        self._counts["failed" if reload.error else "ok"] += 1
+        if reload.error:
+            log.error("reload failed; the old settings stay in force", reason=reload.error)
+            return
+        log.info("reloaded", changed=reload.changed)
+        if reload.needs_restart:
+            log.warning("these settings change only at a restart", settings=reload.needs_restart)
+        if self.outdated:
+            log.warning(
+                "these backends keep their last settings until `lifeline reload`", backends=self.outdated
+            )
+        for warning in reload.warnings:
+            log.warning(CHECK_THIS, reason=warning)
+
+    def _stamps(self) -> _Stamps:
+        return {path: _stamp(path) for path in (self._source.path, *self._files) if path is not None}
+
+
+def _files_named_in(settings: Settings) -> list[Path]:
+    """vLLM's too, so that a mistake there is reported before an engine has to start with it."""
+    return [*files_behind(settings), *vllm_files(settings)]
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """Follows links, since a ConfigMap is updated by swapping one."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if path.is_file() else None

@@ -1,0 +1,148 @@
+"""Makes Lifeline the sidecar of one engine: joins it to the roster, and follows its container's life."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from proxy.config import BackendSettings
+from proxy.control.fleet.roster import Member, StartupError
+from proxy.control.parts import Parts
+from proxy.control.supervise.drivers.kubelet import KubeletDriver
+from proxy.control.supervise.output import OnLine
+from proxy.control.supervise.pod import hooks
+from proxy.control.supervise.pod.volume import Run, Volume
+from proxy.control.supervise.sources.file import FileSource
+from proxy.link.backend import Backend, Change
+from proxy.policy.state import UP, State
+from proxy.runtime.notifier import Notifier
+
+LOOK_INTERVAL = 0.2
+
+
+def add_sidecar(parts: Parts) -> None:
+    """Before the ports open: the kubelet starts the engine's wrapper as soon as /livez answers."""
+    if (path := parts.live.settings.sidecar.dir) is not None:
+        sidecar = Sidecar(parts, path)
+        parts.jobs.extend((sidecar.watch, sidecar.drain_when_asked))
+        parts.endpoints.engine_may_live = sidecar.engine_may_live
+        parts.reloader.listeners.append(sidecar.apply_new_settings)
+        parts.fleet.subscribe(sidecar.on_change)
+
+
+class Sidecar:
+    _driver: KubeletDriver
+
+    def __init__(self, parts: Parts, path: Path) -> None:
+        self._parts = parts
+        self._worker = parts.worker
+        self._log = parts.logs.log
+        self._settings = parts.live.settings.sidecar
+        self._volume = Volume(path, self._settings)
+        self._source: FileSource | None = None
+        self._looked = Notifier()
+        try:
+            self._prepare_volume()
+        except OSError as error:
+            raise StartupError(
+                f"cannot write to sidecar.dir ({path}): {error.strerror}. "
+                "Mount an emptyDir there, in this container and the engine's"
+            ) from None
+        self._run = self._volume.look(Run())
+        self._served = self._volume.read(hooks.SERVED)
+        self._member = self._join()
+
+    def engine_may_live(self) -> bool:
+        """The answer to the HTTP form of the engine's liveness probe."""
+        return not self._driver.is_condemned and (self._settings.wrapper or self._run.is_alive is True)
+
+    def apply_new_settings(self) -> None:
+        self._parts.roster.configure(self._member, self._member.settings)
+        with suppress(OSError):
+            self._prepare_volume()
+
+    def on_change(self, change: Change) -> None:
+        if change.new is State.STARTING and self._source:
+            self._source.rewind()  # Its first lines came while it was still taken for the old engine.
+        elif change.new is State.READY and change.old is State.STARTING and self._lacks_wrapper():
+            self._log.error(f"the engine cannot be restarted: start it with {hooks.SCRIPT} run")
+
+    async def watch(self) -> None:
+        """Until cancelled."""
+        self._take_over()
+        while True:
+            await asyncio.sleep(LOOK_INTERVAL)
+            self._run = run = await asyncio.to_thread(self._volume.look, self._run)
+            self._driver.see(run)
+            self._looked.fire()
+            backend = self._member.backend
+            if run.wants_drain:
+                await self._note(hooks.HEARTBEAT, hooks.new_boot_id())
+            elif backend.state is State.READY and backend.evidence.has_served and self._served != run.boot:
+                self._served = run.boot
+                await self._note(hooks.SERVED, run.boot)
+            if self._worker.draining and self._worker.in_flight and self._is_gone():
+                await self._worker.end_all()  # In a pod that is stopping, nothing will restart it.
+
+    async def drain_when_asked(self) -> None:
+        """Until cancelled. The engine's preStop hook asks, since a sidecar's own SIGTERM comes too late."""
+        while True:
+            await self._looked.until(lambda: self._run.wants_drain, None)
+            boot = self._run.boot
+            await self._drain()
+            await self._note(hooks.DRAINED, boot)
+            self._log.info("drained; the engine may stop")
+            while self._run.boot == boot:
+                await self._looked.wait(None)
+            self._log.info("the engine's container was restarted, so the pod is not stopping")
+            self._member = self._join()
+            self._worker.reopen()
+
+    async def _drain(self) -> None:
+        parts, backend = self._parts, self._member.backend
+        self._log.info("draining, since the engine is about to stop", in_flight=self._worker.in_flight)
+        await backend.news.until(lambda: backend.state not in UP, self._settings.drain_delay)
+        await self._worker.drain(parts.live.settings.shutdown.drain_timeout)
+        await self._worker.end_all()
+        parts.roster.dismiss(self._member, 0)  # Or its stop would be recorded as a death.
+        await self._member.has_left.wait()
+
+    def _prepare_volume(self) -> None:
+        self._volume.prepare(self._settings.drain_delay + self._parts.live.settings.shutdown.drain_timeout)
+
+    def _join(self) -> Member:
+        settings = self._settings
+        return self._parts.roster.join(
+            settings.name,
+            BackendSettings(url=settings.engine),
+            driver=self._make_driver,
+            source=self._make_source if settings.wrapper else None,
+        )
+
+    def _make_driver(self, backend: Backend) -> KubeletDriver:
+        timeouts = self._settings.kill_timeout, self._parts.live.settings.health.startup_timeout
+        self._driver = KubeletDriver(backend, self._volume, self._run, *timeouts)
+        return self._driver
+
+    def _make_source(self, on_line: OnLine) -> FileSource:
+        self._source = FileSource(self._volume.path / hooks.LOG, on_line, may_be_missing=True)
+        self._source.rewind()  # The file holds one run, which may have died while no sidecar watched.
+        return self._source
+
+    def _take_over(self) -> None:
+        """From a sidecar that ran here before."""
+        backend, run = self._member.backend, self._run
+        if self._driver.is_condemned and backend.state is State.STARTING:
+            backend.move(State.RESTARTING, "it was condemned before this sidecar started")
+        elif run.is_alive and self._served == run.boot:
+            backend.evidence.has_served = True
+
+    def _is_gone(self) -> bool:
+        is_down = self._member.backend.state not in UP
+        return is_down and (self._run.wants_drain or self._run.is_alive is False)
+
+    def _lacks_wrapper(self) -> bool:
+        return self._settings.wrapper and not self._volume.read(hooks.BOOT)
+
+    async def _note(self, name: str, text: str) -> None:
+        with suppress(OSError):
+            await asyncio.to_thread(self._volume.write, name, text)

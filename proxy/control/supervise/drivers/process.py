@@ -1,0 +1,155 @@
+"""The driver of an engine that is Lifeline's own child."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable, Mapping
+from urllib.parse import urlsplit
+
+from structlog.typing import FilteringBoundLogger
+
+from proxy.config import BackendSettings, ConfigError, RestartSettings
+from proxy.config.values import LOOPBACK
+from proxy.control.supervise.drivers.base import Driver, DriverError, Exit, HopelessError, Order
+from proxy.control.supervise.fallbacks import apply_fallbacks
+from proxy.control.supervise.output import EngineOutput
+from proxy.control.supervise.ports import is_taken, reserve_port, wait_until_free
+from proxy.control.supervise.process import CannotStartError, EngineProcess, ShortageError, describe_exit
+from proxy.control.supervise.triton import TritonCache
+from proxy.engine.command_line import CommandLine
+from proxy.link.backend import Backend
+from proxy.link.fleet import Fleet
+
+PORT_PATIENCE = CHECK_TIMEOUT = 10.0
+
+
+class ProcessDriver(Driver):
+    name = "process"
+
+    def __init__(
+        self,
+        backend: Backend,
+        fleet: Fleet,
+        engine: BackendSettings,
+        replica: int,
+        settings: RestartSettings,
+        output: EngineOutput,
+        cache: TritonCache,
+        on_launch: Callable[[CommandLine], None],
+        log: FilteringBoundLogger,
+    ) -> None:
+        super().__init__()
+        self._backend = backend
+        self._fleet = fleet
+        self._engine = engine
+        self._replica = replica
+        self._settings = settings
+        self._output = output
+        self._cache = cache
+        self._on_launch = on_launch
+        self._log = log
+        self._process: EngineProcess | None = None
+        self._port_claim: socket.socket | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process and not self._process.has_ended else None
+
+    async def check(self) -> None:
+        command, engine = self._command(urlsplit(self._backend.url).port or 0), self._engine
+        as_written = CommandLine(engine.command or (), engine.env, engine.cwd)
+        try:
+            async with asyncio.timeout(CHECK_TIMEOUT):
+                await asyncio.to_thread(command.check_runnable, os.environ)
+                await asyncio.to_thread(command.check_serves_http)
+                await asyncio.to_thread(as_written.check_reachable, engine.url)
+        except (ConfigError, TimeoutError) as error:
+            raise HopelessError(str(error) or "its files were not read in time.") from None
+
+    async def launch(self, port_patience: float = 0) -> None:
+        command = self._command(await self._claim_port(port_patience))
+        self._on_launch(command)
+        self._backend.command = self._command(0).digest()
+        # Python buffers output to a pipe, and would take a crash's last words with it.
+        env = {"PYTHONUNBUFFERED": "1", **os.environ, **command.env, **await self._cache_variables(command)}
+        try:
+            self._process = await EngineProcess.start(command.argv, env, self._engine.cwd, self._output.take)
+        except ShortageError as error:
+            # Not hopeless: clients can use up descriptors, and must not make an engine `failed`.
+            raise DriverError(str(error)) from None
+        except CannotStartError as error:
+            raise HopelessError(str(error)) from None
+        self._log.info("engine started", pid=self._process.pid, url=self._backend.url)
+
+    async def watch(self) -> Exit:
+        if self._process is None:  # Its supervisor failed between a stop and a start.
+            return Exit("it is not running")
+        code = await self._process.wait()
+        return Exit(describe_exit(code), code)
+
+    async def close(self, patience: float) -> None:
+        await self._stop(patience)
+        self._cache.release()
+        if self._port_claim is not None:
+            self._port_claim.close()
+
+    def _command(self, port: int) -> CommandLine:
+        engine = self._engine
+        command = CommandLine(engine.command or (), engine.env, engine.cwd)
+        apply_fallbacks(command, [self._settings.fallbacks[cause] for cause in self._backend.fallbacks])
+        return CommandLine(*command.render(port, self._replica, move=engine.url is None), engine.cwd)
+
+    async def _clear(self, order: Order) -> None:
+        if self._process is None:
+            return
+        await self._stop(self._settings.stop_timeout)
+        # Only now, when no worker can write there any more.
+        if order.cause == "triton_cache_race" and await asyncio.to_thread(self._cache.clear):
+            self._log.info("cleared the Triton cache", directory=str(self._cache.directory))
+
+    async def _restart(self, order: Order) -> bool:
+        await self._clear(order)
+        await self.launch(PORT_PATIENCE)
+        return True
+
+    async def _stop(self, patience: float) -> None:
+        """Cancelling this kills the tree at once."""
+        if self._process is None:
+            return
+        if not await self._process.stop(patience):
+            self._log.error(
+                "the engine's processes outlive SIGKILL; check the GPU driver", pid=self._process.pid
+            )
+        self._process = None
+        self._output.flush()
+
+    async def _cache_variables(self, command: CommandLine) -> Mapping[str, str]:
+        if any(command.variable(name, os.environ) for name in ("TRITON_CACHE_DIR", "TRITON_HOME")):
+            return {}
+        try:
+            return {"TRITON_CACHE_DIR": str(self._cache.claim())}
+        except OSError as error:
+            self._log.warning("the engine shares Triton's default cache", reason=error.strerror)
+            return {}
+
+    async def _claim_port(self, patience: float) -> int:
+        if self._engine.url is None:
+            # A new one each time: vLLM 0.6 cannot bind a port again for a minute after a crash.
+            try:
+                if self._port_claim is not None:
+                    self._port_claim.close()
+                port, self._port_claim = reserve_port(
+                    besides={urlsplit(other.url).port or 0 for other in self._fleet.backends}
+                )
+            except OSError as error:
+                raise DriverError(f"no free port: {error.strerror}") from None
+            self._backend.url = f"http://{LOOPBACK}:{port}"
+            return port
+        address = urlsplit(self._engine.url)
+        assert address.hostname is not None
+        assert address.port is not None
+        if patience and is_taken(address.hostname, address.port):
+            self._log.warning("waiting for the engine's port", port=address.port)
+        if not await wait_until_free(address.hostname, address.port, patience):
+            raise HopelessError(f"another process listens on port {address.port}")
+        return address.port

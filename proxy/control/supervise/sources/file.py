@@ -1,0 +1,127 @@
+"""Follows a log file by its name, through rotation and truncation."""
+
+import asyncio
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from proxy.control.supervise.output import LineSplitter, OnLine
+from proxy.control.supervise.sources.base import SourceError
+
+POLL_INTERVAL = 0.1
+# A writer goes on with a renamed file until it is told to reopen its log.
+ROTATED_PATIENCE = 60.0
+_PIECE = 64 * 1024
+_LANDMARK = 256
+
+
+class _Tail:
+    """One open file, and the place in it."""
+
+    def __init__(self, path: Path, on_line: OnLine) -> None:
+        self._file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.status = os.fstat(self._file)
+        self.grew_at = monotonic()
+        self._lines = LineSplitter(on_line)
+        self.offset = 0
+        self._landmark = b""  # The last bytes read. A file that was emptied and has grown again lacks them.
+        self._in_old_line = False
+
+    def skip_to(self, offset: int) -> None:
+        start = max(offset - _LANDMARK, 0)
+        self.offset, self._landmark = offset, os.pread(self._file, offset - start, start)
+        # The rest of a line that began earlier may be a prompt without the words that mark it as one.
+        self._in_old_line = self._landmark[-1:] not in (b"", b"\n", b"\r")
+
+    async def drain(self) -> None:
+        while True:
+            known = len(self._landmark)
+            # In a thread, since logs are often on a network's disk.
+            data = await asyncio.to_thread(os.pread, self._file, known + _PIECE, self.offset - known)
+            if not data.startswith(self._landmark):
+                self._lines.end()
+                self.skip_to(0)
+                continue
+            if len(data) == known:
+                return
+            self.offset += len(data) - known
+            self._landmark, self.grew_at = data[-_LANDMARK:], monotonic()
+            data = data[known:]
+            if self._in_old_line:
+                _, found, data = data.partition(b"\n")
+                self._in_old_line = not found
+            # A writer that does not append leaves a hole of zeros after a truncation.
+            self._lines.feed(data.replace(b"\0", b""))
+
+    def close(self) -> None:
+        self._lines.end()
+        os.close(self._file)
+
+
+class FileSource:
+    def __init__(self, path: Path, on_line: OnLine, *, may_be_missing: bool = False) -> None:
+        self._path = path
+        self._may_be_missing = may_be_missing
+        self._is_rewound = False
+        self._on_line = on_line
+        self._current: _Tail | None = None
+        self._rotated: _Tail | None = None
+        # What the file holds already may be of an earlier run, and must not explain this one's death.
+        self._history: tuple[os.stat_result, int] | None = None
+        with suppress(OSError):
+            status = path.stat()
+            self._history = status, status.st_size
+
+    def rewind(self) -> None:
+        """Goes on from the start of the file that has the name now."""
+        self._is_rewound = True
+
+    async def follow(self) -> None:
+        try:
+            while True:
+                await self._read_news()
+                await asyncio.sleep(POLL_INTERVAL)
+        except OSError as error:
+            raise SourceError(f"{self._path}: {error.strerror}") from None
+        finally:
+            self._close()
+
+    def _close(self) -> None:
+        for tail in filter(None, (self._rotated, self._current)):
+            tail.close()
+        if self._current:
+            self._history = self._current.status, self._current.offset
+        self._rotated = self._current = None
+
+    async def _read_news(self) -> None:
+        if self._is_rewound:
+            self._close()
+            self._history, self._is_rewound = None, False
+        for tail in filter(None, (self._rotated, self._current)):
+            await tail.drain()
+        if self._rotated and monotonic() - self._rotated.grew_at > ROTATED_PATIENCE:
+            self._rotated.close()
+            self._rotated = None
+        try:
+            status = await asyncio.to_thread(self._path.stat)
+        except FileNotFoundError:
+            if self._current is None and not self._may_be_missing:
+                raise
+            return
+        if not stat.S_ISREG(status.st_mode):
+            raise SourceError(f"{self._path} is not a regular file; read a pipe with logs.command")
+        if self._current is None or not os.path.samestat(status, self._current.status):
+            self._open()
+
+    def _open(self) -> None:
+        tail = _Tail(self._path, self._on_line)
+        if self._rotated:
+            self._rotated.close()
+        self._rotated, self._current = self._current, tail
+        if self._rotated:
+            self._rotated.grew_at = monotonic()
+        history, self._history = self._history, None
+        if history and os.path.samestat(history[0], tail.status) and history[1] <= tail.status.st_size:
+            tail.skip_to(history[1])

@@ -1,0 +1,1 @@
+"""What is known of vLLM: its failures, features, metrics and command line."""

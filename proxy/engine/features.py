@@ -1,0 +1,138 @@
+"""What an engine accepts, found by asking it: version numbers of vLLM builds cannot be trusted."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from proxy.apis import sse
+from proxy.apis.dialects import CHOICES
+from proxy.apis.failures import EngineError, Failure, FailureKind, parse_object
+from proxy.engine.client import UNAUTHORIZED, Reply
+
+Question = Callable[[str, dict[str, Any] | None], Awaitable[Reply]]
+
+RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
+_STREAMED = {"stream": True, "stream_options": RUNNING_USAGE, "return_token_ids": True, "temperature": 0}
+_IMPOSSIBLE = {"min_tokens": 2**30}
+_SOME_IDS = [100]  # In every vocabulary.
+_NAMED_LIMIT = re.compile(r"less than or equal to max_tokens=(\d{1,10})\b")
+_FINGERPRINT = re.compile(rb'"system_fingerprint": ?"([ !#-[\]-~]{1,200})"')
+_PROBE_PROMPT = 16  # More tokens than the prompt "ping" can have.
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    strict: bool = False  # It refuses fields that it does not know, as releases before 0.6.4 do.
+    counts: bool = False  # `continuous_usage_stats`
+    returns_ids: bool = False  # `return_token_ids`
+    chat_takes_ids: bool = False  # `kv_transfer_params.prompt_token_ids`
+    reasons: bool = False  # It is known to have a reasoning parser.
+    fingerprint: str | None = None
+    context: int | None = None
+    # The server's own limits on an answer, each of which would start over at a cut.
+    max_new_tokens: int | None = None
+    chat_default_limit: int | None = None
+    completions_null_limit: int | None = None  # For `max_tokens: null`, which newer releases read as 16.
+
+
+class UndecidedError(Exception):
+    """The engine could not be asked just now."""
+
+    def __init__(self, *, wants_key: bool = False) -> None:
+        self.wants_key = wants_key
+
+
+# An engine that ignores unknown fields can be sent them before it is known which of them work.
+LENIENT = Features(counts=True, returns_ids=True)
+
+
+async def discover(ask: Question, on_lenient: Callable[[], None]) -> Features:
+    """Costs two tokens at most. A strict engine generates none: a request of the wrong kind can kill it."""
+    model, context = base_model(_decisive(await ask("/v1/models", None)))
+    completion = {"model": model, "prompt": "ping", "max_tokens": 1, **_STREAMED}
+    refusal = _decisive(await ask("/v1/completions", completion | _IMPOSSIBLE))
+    message = EngineError.in_body(refusal.body).message if refusal.status >= 400 else ""
+    if "return_token_ids" in message:
+        return Features(strict=True, counts="stream_options" not in message, context=context)
+    on_lenient()
+    features = Features(context=context)
+    if context and _NAMED_LIMIT.search(message):
+        features = await _find_limits(ask, model, context)
+
+    # A request can crash a sleeping engine of an older release.
+    if (parse_object((await ask("/is_sleeping", None)).body) or {}).get("is_sleeping") is True:
+        raise UndecidedError
+    completion_reply = await ask("/v1/completions", completion)
+    match completed := _first_chunk(completion_reply):
+        case {"choices": [{"prompt_token_ids": [_, *_] as prompt}]}:
+            returns_ids = True
+        case _:
+            returns_ids, prompt = False, _SOME_IDS
+    chat = _chat(model, "ping") | {"max_tokens": 1, "kv_transfer_params": {"prompt_token_ids": prompt}}
+    chat_reply = await ask("/v1/chat/completions", chat | _STREAMED)
+    chatted = _first_chunk(chat_reply)
+    fingerprint = _FINGERPRINT.search(completion_reply.body)
+    return replace(
+        features,
+        counts=bool(completed.get("usage") or chatted.get("usage")),
+        returns_ids=returns_ids or bool(chatted.get("prompt_token_ids")),
+        chat_takes_ids=chatted.get("prompt_token_ids") == prompt,
+        reasons=b'"reasoning' in chat_reply.body,
+        fingerprint=fingerprint[1].decode() if fingerprint else None,
+    )
+
+
+def _decisive(reply: Reply) -> Reply:
+    if reply.status in UNAUTHORIZED:
+        raise UndecidedError(wants_key=True)
+    if reply.status == 429 or (reply.status >= 500 and reply.status != 501):
+        raise UndecidedError
+    return reply
+
+
+def base_model(reply: Reply) -> tuple[str | None, int | None]:
+    """The first model in an answer of /v1/models, and its context length."""
+    match parse_object(reply.body):
+        case {"data": [{"id": str(model), "max_model_len": int(context)}, *_]}:
+            return model, context
+        case {"data": [{"id": str(model)}, *_]}:
+            return model, None
+    return None, None
+
+
+def _chat(model: str | None, question: str) -> dict[str, Any]:
+    return {"model": model, "messages": [{"role": "user", "content": question}]}
+
+
+async def _limit_for(ask: Question, path: str, body: dict[str, Any]) -> int | None:
+    """The refusal of an impossible `min_tokens` names the limit in force, and costs no generation."""
+    reply = await ask(path, body | _IMPOSSIBLE)
+    found = _NAMED_LIMIT.search(EngineError.in_body(reply.body).message)
+    return int(found[1]) if found else None
+
+
+async def _find_limits(ask: Question, model: str | None, context: int) -> Features:
+    room, completion = context - _PROBE_PROMPT, {"model": model, "prompt": "ping"}
+    cap = await _limit_for(ask, "/v1/completions", completion | {"max_tokens": room})
+    for_null = await _limit_for(ask, "/v1/completions", completion | {"max_tokens": None})
+    # A limit that does not shrink as the prompt grows is the server's own, and not the context.
+    short = await _limit_for(ask, "/v1/chat/completions", _chat(model, "ping"))
+    long = await _limit_for(ask, "/v1/chat/completions", _chat(model, "ping " * 4))
+    return Features(
+        context=context,
+        chat_default_limit=short if short == long else None,
+        completions_null_limit=for_null if for_null and for_null < room else None,
+        max_new_tokens=cap if cap and cap < room else None,
+    )
+
+
+def _first_chunk(reply: Reply) -> dict[str, Any]:
+    for event in sse.split_events(_decisive(reply).body):
+        data = sse.data_of(event)
+        if data and (document := parse_object(data)):
+            failure = CHOICES.read_event(data, document)
+            if isinstance(failure, Failure) and failure.kind is not FailureKind.REJECTED:
+                raise UndecidedError
+            return document
+    return {}

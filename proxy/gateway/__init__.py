@@ -1,1 +1,0 @@
-"""The request path: admit, pick, send, relay, record."""

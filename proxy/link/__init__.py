@@ -1,0 +1,1 @@
+"""What control and workers know of each other, and say to each other."""

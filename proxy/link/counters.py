@@ -1,0 +1,40 @@
+"""The counts of requests. Workers write them, and the status and its page read them."""
+
+from proxy.apis.errors import Code
+from proxy.runtime.metrics import Metrics
+
+LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+REFUSED = frozenset(
+    code.label
+    for code in (Code.ENGINE_RESTARTING, Code.NO_HEALTHY_BACKEND, Code.ENGINE_FAILED, Code.OVERLOADED)
+)
+
+
+class RequestCounters:
+    def __init__(self, metrics: Metrics) -> None:
+        self.finished = metrics.counter("requests", "Finished requests.", "route", "outcome", "caller")
+        self.saved = metrics.counter("requests_saved", "Requests answered in full after a failed attempt.")
+        self.lost = metrics.counter("requests_lost", "Requests that a failure left unanswered.", "phase")
+        self.refused = metrics.counter(
+            "requests_refused", "Requests that no backend took in time.", "outcome"
+        )
+        self.first_token = metrics.histogram(
+            "time_to_first_token", "Time to a stream's first output.", LATENCY_BUCKETS, "route", "caller"
+        )
+        # A series that first appears at 1 has no increase for an alert to see.
+        for phase in ("before_output", "mid_answer"):
+            self.lost.labels(phase)
+        for outcome in REFUSED:
+            self.refused.labels(outcome)
+
+    def totals(self) -> dict[str, int]:
+        counters = {
+            "finished": self.finished,
+            "saved": self.saved,
+            "lost": self.lost,
+            "refused": self.refused,
+        }
+        return {
+            name: sum(int(sample.value) for family in counter.collect() for sample in family.samples)
+            for name, counter in counters.items()
+        }

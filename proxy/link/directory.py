@@ -1,0 +1,251 @@
+"""Which backends serve which models. It is kept while an engine is down, so that its models are held."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+from proxy.apis.failures import parse_object
+from proxy.config.credentials import digest
+from proxy.engine.client import UNAUTHORIZED, EngineClient, NoReplyError, Reply
+from proxy.link.backend import Backend, Change
+from proxy.link.fleet import Fleet, Notice
+from proxy.link.per_backend import PerBackend
+from proxy.link.pool import Pool
+from proxy.policy.evidence import NEVER
+from proxy.policy.state import UP, State
+from proxy.runtime.notifier import Notifier
+
+Card = dict[str, Any]
+
+QUESTION_TIMEOUT = 2.0
+SPACING = 0.1  # Clients can cause questions, and must not cause a flood of them.
+QUESTIONS_PER_SECOND = 100  # To all engines together.
+MAX_MODELS, MAX_ACCEPTED = 10_000, 256
+_STRANGER = "https://lifeline.invalid"  # An engine that allows this origin allows any.
+
+
+@dataclass(slots=True)
+class _Listing:
+    cards: dict[str, Card] | None = None  # None until the engine has given them.
+    wants_key: bool = False
+    accepted: set[bytes] = field(default_factory=set)  # Digests of the credentials that it has taken.
+    allows_any_origin: bool | None = None
+    root: str | None = None  # The root path that it was last found to have.
+    listed_at: float = field(default_factory=monotonic)
+    asked_at: float = NEVER
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Directory:
+    def __init__(self, fleet: Fleet, client: EngineClient, interval: Callable[[], float]) -> None:
+        self.unlisted = Pool()  # The backends whose models are unknown, and so may be any.
+        self._fleet = fleet
+        self._client = client
+        self._interval = interval
+        self._listings = PerBackend(_Listing)
+        self._departed: list[Backend] = []
+        self._pools: dict[str, Pool] = {}
+        self._newcomers: set[Backend] = set()
+        self._arrival = Notifier()
+        fleet.subscribe(self._on_change)
+        fleet.subscribe_to_notices(self._on_notice)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._pools
+
+    def pool(self, model: str) -> Pool | None:
+        return self._pools.get(model)
+
+    def models_of(self, backend: Backend) -> dict[str, Card]:
+        cards = self._listings[backend].cards
+        if cards is not None:
+            return cards
+        return {
+            name: {"id": name, "object": "model", "created": 0, "owned_by": "vllm"}
+            for name in backend.expected_models
+        }
+
+    def cards(self, among: Iterable[Backend] | None = None) -> dict[str, Card]:
+        union: dict[str, Card] = {}
+        for backend in (*self._fleet.backends, *self._departed) if among is None else among:
+            for name, card in self.models_of(backend).items():
+                union.setdefault(name, card)
+        return union
+
+    def allows_any_origin(self) -> bool | None:
+        """None until an engine has shown whether it does."""
+        known = {self._listings[backend].allows_any_origin for backend in self._fleet.backends} - {None}
+        return all(known) if known else None
+
+    async def headers_for(self, origin: str) -> Mapping[str, str]:
+        """Those of a ready engine's answer to that origin, with names in lower case."""
+        for backend in self._fleet.ready()[:1]:
+            with suppress(NoReplyError):
+                headers = {"Origin": origin}
+                reply = await self._client.ask_as(None, backend, "/version", QUESTION_TIMEOUT, None, headers)
+                return {name.lower(): value for name, value in reply.headers.items()}
+        return {}
+
+    async def refresh(self, authorization_for: Callable[[Backend], str | None]) -> None:
+        """An engine whose key Lifeline does not hold is asked with the client's."""
+        backends = [backend for backend in self._fleet.backends if backend.state is State.READY]
+        # In a large fleet, an answer from a moment ago must do.
+        since = monotonic() - max(len(backends) / QUESTIONS_PER_SECOND - SPACING, 0)
+        stale = [backend for backend in backends if self._listings[backend].asked_at < since]
+        await asyncio.gather(
+            *(self._ask_anew(b, b.authorization or authorization_for(b), since) for b in stale)
+        )
+
+    async def open_to(self, authorization: str | None) -> list[Backend]:
+        """The backends that would list their models to this client themselves."""
+        backends, mark = [*self._fleet.backends, *self._departed], digest(authorization or "")
+
+        async def lists_models(backend: Backend) -> bool:
+            if self._may_refuse(backend, mark) and backend.state is State.READY:
+                with suppress(NoReplyError):
+                    await self._ask(backend, authorization)
+            return not self._may_refuse(backend, mark)
+
+        verdicts = await asyncio.gather(*map(lists_models, backends))
+        return [backend for backend, is_open in zip(backends, verdicts, strict=True) if is_open]
+
+    async def accepts(self, backend: Backend, authorization: str | None) -> bool:
+        """The engine is asked, since Lifeline holds at most one of its keys. Raises NoReplyError."""
+        if not self._may_refuse(backend, digest(authorization or "")):
+            return True
+        status = await self._ask(backend, authorization)
+        if status not in (200, 404, *UNAUTHORIZED):
+            raise NoReplyError(f"got {status} from /v1/models")
+        return status not in UNAUTHORIZED
+
+    async def has_root(self, backend: Backend, root: str, authorization: str | None) -> bool:
+        """Whether that is the engine's `--root-path`. Raises NoReplyError."""
+        listing = self._listings[backend]
+        if listing.root != root:
+            # Another Lifeline answers /health for all its engines, with no key and however busy it is.
+            path, proof = ("/health", "backends") if backend.sidecar else ("/version", "version")
+            key = backend.authorization or authorization
+            reply = await self._client.ask_as(key, backend, root + path, QUESTION_TIMEOUT, None)
+            if reply.status in (502, 503, 504):  # Any other error may be the path's own.
+                raise NoReplyError(f"got {reply.status} from {path}")
+            if reply.status == 200 and proof in (parse_object(reply.body) or {}):
+                listing.root = root
+        return listing.root == root
+
+    async def any_has_root(self, backends: list[Backend], root: str, authorization: str | None) -> bool:
+        """One ready engine of each model is asked. One that does not say may have it."""
+        if any(self._listings[backend].root == root for backend in backends):
+            return True
+
+        async def does_not_deny(backend: Backend) -> bool:
+            with suppress(NoReplyError):
+                return await self.has_root(backend, root, authorization)
+            return True
+
+        ready = set(self._fleet.ready())
+        asked = {next(iter(self.models_of(each)), None): each for each in backends if each in ready}
+        return any(await asyncio.gather(*map(does_not_deny, asked.values())))
+
+    async def may_be_root(self, root: str, authorization: str | None = None) -> bool:
+        """For Lifeline's own answers. With no engine to ask, it may be any."""
+        return not self._fleet.ready() or await self.any_has_root(self._fleet.backends, root, authorization)
+
+    def silent_since(self) -> float | None:
+        """When the last of the unlisted backends joined, if none of them answers or is on its way."""
+        backends = self.unlisted.backends
+        if self.unlisted.is_recovering() or any(backend.state in UP for backend in backends):
+            return None
+        return max((self._listings[backend].listed_at for backend in backends), default=None)
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        everyone_at = NEVER
+        async with asyncio.TaskGroup() as group:
+            while True:
+                due, self._newcomers = self._newcomers, set()
+                if monotonic() >= everyone_at + self._interval():
+                    due |= {backend for backend in self._fleet.backends if backend.state is State.READY}
+                    everyone_at = monotonic()
+                for backend in due:
+                    if backend.probe_key or not self._listings[backend].wants_key:
+                        group.create_task(self._ask_anew(backend, backend.authorization, monotonic()))
+                # A reload may shorten the interval.
+                time_left = min(everyone_at + self._interval() - monotonic(), 1)
+                await self._arrival.until(lambda: self._newcomers, time_left)
+
+    def rebuild(self) -> None:
+        """Pools are replaced and never changed, so a request asks for its own each time that it looks."""
+        serving: dict[str, list[Backend]] = {name: [] for name in self.cards(self._departed)}
+        unlisted = []
+        for backend in self._fleet.backends:
+            if not (models := self.models_of(backend)):
+                unlisted.append(backend)
+            for name in models:
+                serving.setdefault(name, []).append(backend)
+        self.unlisted = Pool(unlisted)
+        self._pools = {name: Pool(backends + unlisted) for name, backends in serving.items()}
+        self._fleet.changed.fire()
+
+    async def _ask_anew(self, backend: Backend, authorization: str | None, since: float) -> None:
+        """Returns with an answer that is newer than `since`, or gives up. Callers share one question."""
+        listing = self._listings[backend]
+        try:
+            async with asyncio.timeout(2 * QUESTION_TIMEOUT), listing.turn:
+                if listing.asked_at < since:
+                    await asyncio.sleep(listing.asked_at + SPACING - monotonic())
+                    asked_at = monotonic()
+                    with suppress(NoReplyError):
+                        await self._ask(backend, authorization)
+                    listing.asked_at = asked_at
+        except TimeoutError:
+            return
+
+    def _may_refuse(self, backend: Backend, mark: bytes) -> bool:
+        listing = self._listings[backend]
+        return bool(backend.probe_key or listing.wants_key) and mark not in listing.accepted
+
+    async def _ask(self, backend: Backend, authorization: str | None) -> int:
+        """Returns the status. Raises NoReplyError."""
+        reply = await self._client.ask_as(
+            authorization, backend, "/v1/models", QUESTION_TIMEOUT, None, {"Origin": _STRANGER}
+        )
+        listing, mark = self._listings[backend], digest(authorization or "")
+        if reply.status in UNAUTHORIZED:
+            listing.wants_key = True
+            if mark in listing.accepted:  # Its keys have changed.
+                listing.accepted.clear()
+        elif cards := _read_cards(reply):
+            listing.wants_key &= authorization is not None
+            listing.allows_any_origin = reply.headers.get("access-control-allow-origin") in ("*", _STRANGER)
+            if len(listing.accepted) >= MAX_ACCEPTED:
+                listing.accepted.pop()
+            listing.accepted.add(mark)
+            before, listing.cards = listing.cards, cards
+            if before is None or before.keys() != cards.keys():
+                self.rebuild()
+        return reply.status
+
+    def _on_change(self, change: Change) -> None:
+        if change.new is State.READY and change.old not in UP:
+            # The new engine may have another key, and other models.
+            listing = self._listings[change.backend]
+            listing.accepted.clear()
+            self._newcomers.add(change.backend)
+            self._arrival.fire()
+
+    def _on_notice(self, backend: Backend, notice: Notice) -> None:
+        if notice is Notice.LEFT and backend.is_missed:
+            self._departed.append(backend)
+        elif notice is Notice.FORGOTTEN and backend in self._departed:
+            self._departed.remove(backend)
+        self.rebuild()
+
+
+def _read_cards(reply: Reply) -> dict[str, Card]:
+    data = (parse_object(reply.body) or {}).get("data") if reply.status == 200 else None
+    cards = data[:MAX_MODELS] if isinstance(data, list) else []
+    return {card["id"]: card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)}

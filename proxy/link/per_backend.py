@@ -1,0 +1,27 @@
+"""State that is kept for each backend, and goes when the backend does."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from proxy.link.backend import Backend
+
+Value = TypeVar("Value")
+
+
+class PerBackend(Generic[Value]):
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make = make
+
+    def __getitem__(self, backend: Backend) -> Value:
+        try:
+            value: Value = backend.kept[self]
+        except KeyError:
+            value = backend.kept[self] = self._make()
+        return value
+
+    def pop(self, backend: Backend) -> Value | None:
+        value: Value | None = backend.kept.pop(self, None)
+        return value
+
+    def __setitem__(self, backend: Backend, value: Value) -> None:
+        backend.kept[self] = value

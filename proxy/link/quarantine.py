@@ -1,0 +1,73 @@
+"""The requests that are refused at the door, each for a set time."""
+
+import time
+from dataclasses import dataclass, field
+
+from proxy.apis.errors import Code, ProxyError
+
+MAX_ENTRIES = 1000
+MAX_KEPT_BYTES = 64 * 1024 * 1024
+
+
+@dataclass(slots=True)
+class Entry:
+    fingerprint: str
+    route: str
+    request_id: str
+    cause: str
+    incident: str | None
+    since: float  # Times of day, since operators read them.
+    until: float
+    commands: frozenset[str] = frozenset()  # Those of the engines that it killed.
+    refused: int = 0
+    body: bytes | None = field(default=None, repr=False)  # Only with `poison.keep_requests`.
+
+    def refuse(self) -> ProxyError:
+        self.refused += 1
+        minutes = max((self.until - time.time()) / 60, 1)
+        message = (
+            f"At least two engines died on this request, so it is refused for {minutes:.0f} min. "
+            f"Change it, or ask an operator to release the fingerprint {self.fingerprint}."
+        )
+        return ProxyError(Code.REQUEST_QUARANTINED, message, cause=self.cause, incident=self.incident)
+
+
+class Quarantine:
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}  # Oldest first.
+
+    def __len__(self) -> int:
+        self._expire()
+        return len(self._entries)
+
+    def entries(self) -> list[Entry]:
+        self._expire()
+        return list(self._entries.values())
+
+    def find(self, fingerprint: str) -> Entry | None:
+        self._expire()
+        return self._entries.get(fingerprint)
+
+    def add(self, entry: Entry) -> None:
+        self._entries[entry.fingerprint] = entry
+        if len(self._entries) > MAX_ENTRIES:
+            del self._entries[next(iter(self._entries))]
+        kept = 0
+        for other in reversed(self._entries.values()):
+            kept += len(other.body or b"")
+            if kept > MAX_KEPT_BYTES:
+                other.body = None
+
+    def release(self, fingerprint: str) -> bool:
+        self._expire()
+        return self._entries.pop(fingerprint, None) is not None
+
+    def release_unless_killed(self, commands: set[str]) -> None:
+        """A verdict holds only for engines that are run as its victims were."""
+        for entry in self.entries():
+            if entry.commands and entry.commands.isdisjoint(commands):
+                self.release(entry.fingerprint)
+
+    def _expire(self) -> None:
+        while self._entries and (oldest := next(iter(self._entries.values()))).until <= time.time():
+            del self._entries[oldest.fingerprint]

@@ -1,0 +1,58 @@
+"""Sums up the fleet for a Lifeline that stands in front of this one."""
+
+import secrets
+from time import monotonic
+
+from proxy.apis.hop import LONGEST_TEXT, Cause, Report
+from proxy.diagnose.diagnosis import Diagnosis
+from proxy.link.backend import Backend
+from proxy.link.fleet import Fleet
+from proxy.policy.state import UP, State
+
+_BEST_FIRST = (
+    *(State.READY, State.SUSPECT, State.STARTING, State.RESTARTING),
+    *(State.DRAINING, State.SLEEPING, State.DEAD, State.FAILED),
+)
+
+
+class Reporter:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._instance = secrets.token_hex(8)
+        self._began = monotonic()
+
+    def report(self, *, is_stopping: bool) -> Report:
+        fleet = self._fleet
+        state = min(map(_state_of, fleet.backends), key=_BEST_FIRST.index, default=State.DRAINING)
+        troubled = [backend for backend in fleet.backends if backend.state is not State.READY]
+        latest = max(troubled, key=_recency, default=None)
+        is_down = latest is not None and latest.state not in UP
+        return Report(
+            instance=self._instance,
+            at=monotonic() - self._began,
+            state=State.DRAINING.value if is_stopping else state.value,
+            restarting=fleet.is_recovering() and not is_stopping,
+            restarts=any(b.driven or b.supervised or b.is_looked_after for b in fleet.backends),
+            deaths=sum(backend.deaths for backend in fleet.backends),
+            hung=bool(latest and is_down and latest.only_suspected),
+            on_purpose=is_stopping or bool(latest and is_down and latest.ended_on_purpose),
+            cause=_cause(latest.diagnosis) if latest else None,
+            incident=latest.incident if latest and is_down else None,
+            ready_in=fleet.expected_wait(),
+        )
+
+
+def _state_of(backend: Backend) -> State:
+    """A planned restart is a drain from its beginning to its end, and so no death."""
+    return State.DRAINING if backend.drains and backend.state is not State.FAILED else backend.shown_state
+
+
+def _recency(backend: Backend) -> tuple[bool, str]:
+    return backend.state not in UP, backend.incident or ""  # Ids sort by time.
+
+
+def _cause(found: Diagnosis | None) -> Cause | None:
+    if found is None or found.survived:
+        return None
+    title, helps, remedy = (text[:LONGEST_TEXT] for text in (found.title, found.restart_helps, found.remedy))
+    return Cause(found.cause, title, found.scope.value, helps, remedy)

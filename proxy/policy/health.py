@@ -1,0 +1,239 @@
+"""Decides a backend's state from evidence and a time. No I/O.
+
+Ejecting is cheap and killing is dear: one failed request makes a suspect, but only probes make a corpse.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from proxy.config import HealthSettings
+from proxy.policy.evidence import NEVER, Canary, Evidence, Health
+from proxy.policy.state import DOWN, UP, State
+
+HEALTH_LAG = 0.5  # /health can stay 200 for 0.4 s after a death.
+STALE_OUTPUT = 0.1  # Tokens made before a death can be read just after it.
+CONFIRMATIONS = 3
+# Out of descriptors, vLLM 0.5.4 fails /health while it still serves, so work in flight gets a say.
+FAILING_HEALTH_PATIENCE = 2.0
+# A start outlives its timeout while the log advances, but a log can also repeat itself for ever.
+LOG_PATIENCE = 120.0
+LONGEST_START_EXTENSION = 2 * 3600.0
+# Multiples of `hung_after`. A probe need not have compiled the kernels that a client's request uses.
+FIRST_REQUEST_PATIENCE, CANARY_PATIENCE = 5, 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    state: State
+    reason: str
+    hung: bool = False
+
+
+class Liveness(Enum):
+    ALIVE = auto()
+    FAILING = auto()
+    UNPROVEN = auto()  # /health is fine, and the canary could not tell.
+
+
+def judge(state: State, evidence: Evidence, now: float, settings: HealthSettings) -> Verdict | None:
+    """The state that the evidence calls for, or None to stay."""
+    if state is State.STARTING:
+        return _judge_start(evidence, now, settings)
+    if state in DOWN:
+        return _judge_return(state, evidence)
+    if state not in UP:
+        return None
+    if death := _find_death(evidence, now, settings):
+        return death
+    if evidence.asleep and not evidence.health_failures:
+        return Verdict(State.SLEEPING, "the engine is asleep or paused")
+    if suspicion := _find_suspicion(evidence, now, settings):
+        return Verdict(State.SUSPECT, suspicion)
+    if state is State.SLEEPING:
+        return Verdict(State.READY, "the engine is awake")
+    return _judge_acquittal(evidence) if state is State.SUSPECT else None
+
+
+def liveness(evidence: Evidence, since: float) -> Liveness | None:
+    """What has been learnt about the engine after `since`. None while probes are still deciding."""
+    if evidence.health_failures:
+        return Liveness.FAILING if evidence.health_at >= since else None
+    canary = evidence.canary if evidence.canary_at >= since else Canary.NONE
+    if canary is Canary.FINISHED or evidence.live_at > since + STALE_OUTPUT:
+        return Liveness.ALIVE
+    if canary in (Canary.LOST, Canary.ERROR):
+        return Liveness.FAILING
+    if canary in (Canary.INCONCLUSIVE, Canary.ASLEEP) and evidence.health_at >= since + HEALTH_LAG:
+        return Liveness.UNPROVEN
+    return None
+
+
+def is_settled(evidence: Evidence) -> bool:
+    """Whether a suspect is as well understood as it will soon get: it answers, if only with errors."""
+    answered = evidence.canary is Canary.ERROR and evidence.canary_at >= evidence.suspected_at
+    return (
+        answered and evidence.health is Health.OK and evidence.health_at >= evidence.suspected_at + HEALTH_LAG
+    )
+
+
+def is_sinking(evidence: Evidence) -> bool:
+    """Whether a suspect is too likely dead to be worth a request, even with nowhere else to go."""
+    lost = evidence.canary is Canary.LOST and evidence.progress_at < evidence.canary_at
+    return lost or evidence.health_failures > 0
+
+
+def is_stalled(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
+    """Without engine metrics, a long prefill or queue looks the same as a hang, so silence needs support."""
+    if evidence.health is Health.SILENT and evidence.silence(now) >= settings.stall_after:
+        return True
+    return is_stall_proven(evidence, now, settings)
+
+
+def is_stall_proven(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
+    """Proof lasts as long as the silence, although the stream that gave it leaves and others arrive."""
+    silence = evidence.silence(now)
+    canary_ran_alone = not evidence.work and now - evidence.work_changed_at >= settings.stall_after
+    return silence >= settings.stall_after and (
+        evidence.vitals.counters is not None
+        or evidence.answering > 0
+        or canary_ran_alone
+        or evidence.stalled_at > now - silence
+    )
+
+
+def is_overdue(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
+    """Whether a stall has lasted long enough to be a hang."""
+    return evidence.silence(now) >= _patience(evidence, settings) and is_stalled(evidence, now, settings)
+
+
+def last_progress_of_stall(evidence: Evidence, now: float, settings: HealthSettings) -> float | None:
+    """None without a stall. An idle engine that gets no canaries may have been well for hours since."""
+    if evidence.asleep or not is_stalled(evidence, now, settings):
+        return None
+    known_well_at = max(evidence.progress_at, evidence.watching_since, evidence.born_at)
+    return max(known_well_at, evidence.silent_since(now) - settings.canary_interval)
+
+
+def outage_start(state: State, evidence: Evidence, now: float) -> float:
+    """Since when an engine that is now found dead has served nobody."""
+    if state is State.SLEEPING:
+        return now
+    if state is not State.SUSPECT:
+        return evidence.silent_since(now)
+    if evidence.down_since is not None:
+        return evidence.down_since
+    return min(evidence.silent_since(now), max(evidence.suspected_at, evidence.progress_at))
+
+
+def has_overslept(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
+    """Whether requests have waited inside a sleeping engine for as long as a start may take."""
+    return evidence.silence(now) >= max(settings.hung_after, settings.startup_timeout)
+
+
+def _patience(evidence: Evidence, settings: HealthSettings) -> float:
+    """An engine's first requests may compile kernels, which is part of starting."""
+    if evidence.has_served or evidence.health is Health.SILENT:
+        return settings.hung_after
+    longest = max(settings.hung_after, settings.startup_timeout)
+    has_generated = evidence.progress_at > NEVER or evidence.vitals.has_generated
+    return min(settings.hung_after * FIRST_REQUEST_PATIENCE, longest) if has_generated else longest
+
+
+def owes_canary(evidence: Evidence) -> bool:
+    """Whether an engine that is out of service, and passes /health, has yet to get past a canary."""
+    if not (evidence.is_new or evidence.must_generate):
+        return False
+    passes = [Canary.FINISHED, Canary.INCONCLUSIVE]
+    if not evidence.must_generate:
+        passes += [Canary.ERROR, Canary.ASLEEP]
+    return evidence.canary_at < evidence.healthy_since or evidence.canary not in passes
+
+
+def _find_admission(evidence: Evidence) -> str | None:
+    if evidence.health is not Health.OK or owes_canary(evidence) or evidence.is_stuck:
+        return None
+    if evidence.canary is Canary.FINISHED:
+        return "a canary was answered"
+    # A canary that proved nothing may still have killed the engine.
+    if evidence.is_new and evidence.health_at < evidence.canary_ended_at + HEALTH_LAG:
+        return None
+    return "/health answers"
+
+
+def _judge_start(evidence: Evidence, now: float, settings: HealthSettings) -> Verdict | None:
+    if reason := _find_admission(evidence):
+        return Verdict(State.READY, reason)
+    if evidence.lingers_until is not None:
+        late_reason = "the old engine was not replaced within driver.timeout"
+        return Verdict(State.DEAD, late_reason) if now > evidence.lingers_until else None
+    if evidence.healthy_since > NEVER and evidence.health_failures >= CONFIRMATIONS:
+        return Verdict(State.DEAD, f"it died on its first canary: {evidence.health_detail}")
+    if evidence.canary is Canary.LOST and evidence.canary_failures >= CONFIRMATIONS:
+        return Verdict(State.DEAD, "its first canaries failed as on a dead engine")
+    if evidence.has_served and now - evidence.born_at > settings.hung_after:
+        return Verdict(State.DEAD, "it served before this Lifeline started, and does not now", hung=True)
+    late = now - evidence.born_at - settings.startup_timeout
+    log_advances = now - evidence.output_at < min(LOG_PATIENCE, settings.startup_timeout)
+    if late > (LONGEST_START_EXTENSION if log_advances else 0):
+        reason = f"no answer within health.startup_timeout ({settings.startup_timeout:g}s)"
+        detail = "no canary finished" if evidence.health is Health.OK else evidence.health_detail
+        return Verdict(State.DEAD, f"{reason}: {detail}", hung=True)
+    return None
+
+
+def _judge_return(state: State, evidence: Evidence) -> Verdict | None:
+    reason = _find_admission(evidence)
+    if reason is None:
+        return None
+    if state is State.DEAD:
+        return Verdict(State.READY, f"it is back: {reason}")
+    return Verdict(State.STARTING, "the engine came back without Lifeline's help")
+
+
+def _find_death(evidence: Evidence, now: float, settings: HealthSettings) -> Verdict | None:
+    if evidence.health_failures >= CONFIRMATIONS:
+        # A server that has only stopped listening may still finish what it has.
+        patience = FAILING_HEALTH_PATIENCE if evidence.health is Health.FAILING else settings.stall_after
+        quiet_since = max(evidence.progress_at, evidence.unhealthy_since, evidence.watching_since)
+        if not evidence.work or now - quiet_since >= patience:
+            return Verdict(State.DEAD, evidence.health_detail)
+    if evidence.asleep:
+        return None
+    # /health checks nothing in 0.8.5, and stays 200 for seconds after EngineCore gets a SIGTERM.
+    claimed = evidence.death_claimed_at + STALE_OUTPUT > evidence.progress_at
+    failing = evidence.canary_failures >= CONFIRMATIONS and evidence.progress_at < evidence.canary_at
+    if failing and (claimed or evidence.canary is Canary.LOST) and not evidence.answering:
+        return Verdict(State.DEAD, f"{CONFIRMATIONS} canaries in a row failed as on a dead engine")
+    if is_overdue(evidence, now, settings) and (proof := _confirm_hang(evidence, now, settings)):
+        return Verdict(State.DEAD, f"no progress for {evidence.silence(now):.0f}s, and {proof}", hung=True)
+    return None
+
+
+def _confirm_hang(evidence: Evidence, now: float, settings: HealthSettings) -> str | None:
+    """Silence is not enough: a client can make its own request wait outside the batch of an idle engine."""
+    sent = evidence.canary_pending_since
+    if sent is not None and now - sent >= settings.hung_after * CANARY_PATIENCE:
+        return "no canary finished"
+    is_frozen = evidence.is_stuck and evidence.vitals.counters is not None
+    if is_frozen and evidence.canary is Canary.INCONCLUSIVE:
+        return "its counters are frozen with requests running"
+    return None
+
+
+def _find_suspicion(evidence: Evidence, now: float, settings: HealthSettings) -> str | None:
+    if evidence.health_failures:
+        return evidence.health_detail
+    if evidence.health in (Health.SILENT, Health.ODD) and evidence.progress_at < evidence.health_at:
+        return evidence.health_detail
+    if is_stalled(evidence, now, settings):
+        return f"no progress for {evidence.silence(now):.1f}s"
+    return None
+
+
+def _judge_acquittal(evidence: Evidence) -> Verdict | None:
+    match liveness(evidence, evidence.suspected_at):
+        case Liveness.ALIVE:
+            return Verdict(State.READY, "the engine makes progress")
+        case Liveness.UNPROVEN:
+            return Verdict(State.READY, "/health still answers")
+    return None

@@ -1,0 +1,76 @@
+"""Decides which probes are due. No I/O."""
+
+from enum import Enum, auto
+
+from proxy.config import HealthSettings
+from proxy.policy.evidence import NEVER, Canary, Evidence, Health
+from proxy.policy.health import CONFIRMATIONS, owes_canary
+from proxy.policy.state import UP, State
+
+URGENT_INTERVAL = 0.1
+URGENT_FOR = 1.0
+# Shares of `stall_after`. The counters are compared first, so an engine that works needs no canary.
+VITALS_AFTER, CANARY_AFTER = 0.25, 0.7
+
+
+class Probe(Enum):
+    HEALTH = auto()
+    VITALS = auto()
+    CANARY = auto()
+
+
+def due_probes(state: State, evidence: Evidence, now: float, settings: HealthSettings) -> list[Probe]:
+    due = []
+    pace = tick(evidence, now, settings) if _is_urgent(evidence, now) else settings.interval
+    if evidence.health_wanted_at > evidence.health_at or now - evidence.health_at >= pace:
+        due.append(Probe.HEALTH)
+    if evidence.health_failures:
+        return due
+    if (state in UP or evidence.is_stuck) and _wants_vitals(evidence, now, settings):
+        due.append(Probe.VITALS)
+    if _wants_canary(state, evidence, now, settings, pace):
+        due.append(Probe.CANARY)
+    return due
+
+
+def tick(evidence: Evidence, now: float, settings: HealthSettings) -> float:
+    """How soon to look at the evidence again."""
+    calm = min(settings.interval, settings.stall_after / 10)
+    return min(calm, URGENT_INTERVAL) if _is_urgent(evidence, now) else calm
+
+
+def _is_urgent(evidence: Evidence, now: float) -> bool:
+    recently_asked = now - max(evidence.suspected_at, evidence.canary_wanted_at) < URGENT_FOR
+    return recently_asked or 0 < evidence.health_failures < CONFIRMATIONS
+
+
+def _wants_vitals(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
+    step = settings.stall_after * VITALS_AFTER
+    if evidence.vitals.asleep:
+        return now - evidence.vitals_at >= settings.interval
+    # A canary from before the trouble may be waiting in an engine that has gone to sleep since.
+    pending_since = evidence.canary_pending_since
+    if pending_since is not None and max(pending_since, evidence.vitals_at) < evidence.suspected_at:
+        return True
+    return evidence.silence(now) >= step and now - evidence.vitals_at >= step / 2
+
+
+def _wants_canary(
+    state: State, evidence: Evidence, now: float, settings: HealthSettings, pace: float
+) -> bool:
+    waited = now - evidence.canary_at
+    if state not in UP:
+        return evidence.health is Health.OK and owes_canary(evidence) and waited >= settings.interval
+    if evidence.vitals.asleep:
+        return False
+    # The first canary of a life shows how this engine answers one while it is well.
+    if evidence.canary_at == NEVER or evidence.canary_wanted_at > evidence.canary_at:
+        return True
+    silent = evidence.silence(now) >= settings.stall_after * CANARY_AFTER
+    may_tell = evidence.canary is not Canary.INCONCLUSIVE or evidence.canary_at < evidence.suspected_at
+    if may_tell and (state is not State.READY or silent or evidence.canary_owed_since is not None):
+        return waited >= pace
+    if silent:
+        return waited >= settings.stall_after
+    # Not only when idle: clients that give up early never let a silence grow.
+    return min(waited, now - evidence.progress_at) >= settings.canary_interval

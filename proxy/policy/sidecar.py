@@ -1,0 +1,49 @@
+"""What a sidecar's report means for the backend that it is. No I/O."""
+
+from proxy.apis.hop import Report
+from proxy.diagnose.diagnosis import Diagnosis, Scope
+from proxy.policy.evidence import Health
+from proxy.policy.health import Verdict
+from proxy.policy.state import UP, State
+
+
+def heed(report: Report, state: State, own: Verdict | None) -> Verdict | None:
+    """The sidecar sees the engine's log, its exit and every sender's traffic, so its word comes first."""
+    if report.is_down:
+        return Verdict(State.DEAD, describe(report), hung=report.hung) if state in UP else None
+    if report.is_resting:
+        is_asleep = state in UP and report.state == "sleeping"
+        return Verdict(State.SLEEPING, describe(report)) if is_asleep else None
+    if state not in UP:
+        return own
+    if own is not None and own.state is State.DEAD:
+        return Verdict(State.SUSPECT, own.reason) if report.restarts else own
+    return Verdict(State.SUSPECT, describe(report)) if report.state == "suspect" else own
+
+
+def is_brought_back(report: Report, state: State) -> bool:
+    if report.state == "ready":
+        return state in (State.DEAD, State.STARTING)  # Only this Lifeline's own probe is missing.
+    return report.restarting and (state is not State.READY or not report.is_in_service)
+
+
+def gist(report: Report | None) -> object:
+    """What makes one report news after another."""
+    return report and (report.state, report.restarting, report.restarts, report.cause, report.on_purpose)
+
+
+def health_behind(report: Report, by_status: Health) -> Health:
+    return Health.OK if report.is_resting else by_status
+
+
+def describe(report: Report) -> str:
+    cause = f" ({report.cause.title})" if report.cause and report.is_down else ""
+    return f"its sidecar reports that the engine is {report.state}{cause}"
+
+
+def diagnosis_in(report: Report) -> Diagnosis | None:
+    if (cause := report.cause) is None:
+        return None
+    where = f"incident {report.incident}" if report.incident else "log"
+    evidence = (f"Its sidecar found this cause. The evidence is in that Lifeline's {where}.",)
+    return Diagnosis(cause.id, cause.title, Scope(cause.scope), cause.restart_helps, cause.remedy, evidence)

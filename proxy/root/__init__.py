@@ -1,0 +1,1 @@
+"""Starts Lifeline, and holds each engine's process tree."""

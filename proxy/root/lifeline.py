@@ -1,0 +1,175 @@
+"""Builds Lifeline from its settings, and runs it from the first listener to the last engine's exit."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from proxy import __version__
+from proxy.apis.routes import OWN
+from proxy.config import Live
+from proxy.control.admin_port import advertised, build_admin_port
+from proxy.control.endpoints import PATHS, Endpoints
+from proxy.control.engine_metrics import EngineMetrics
+from proxy.control.fleet.log import log_change, log_notice
+from proxy.control.fleet.metrics import FleetMetrics
+from proxy.control.fleet.reconciler import Reconciler
+from proxy.control.fleet.roster import Roster, StartupError
+from proxy.control.incidents.recorder import IncidentRecorder
+from proxy.control.kube.cluster import Cluster
+from proxy.control.parts import Parts
+from proxy.control.reloading import Reloader, SettingsSource
+from proxy.control.sidecar import add_sidecar
+from proxy.engine.client import EngineClient
+from proxy.link.link import Link
+from proxy.runtime.heap import trim_while_idle
+from proxy.runtime.isolation import keep_running
+from proxy.runtime.listener import Listener, ListenError
+from proxy.runtime.logs import Logs
+from proxy.runtime.metrics import Metrics
+from proxy.worker.front import Front
+from proxy.worker.incoming import FromAiohttp
+from proxy.worker.record.recorder import RequestRecorder
+from proxy.worker.tracing.setup import open_tracer
+from proxy.worker.worker import Worker
+
+
+class Lifeline:
+    def __init__(
+        self, live: Live, source: SettingsSource, logs: Logs, session: aiohttp.ClientSession
+    ) -> None:
+        self._live = live
+        self._log = logs.log
+        client, metrics = EngineClient(session), Metrics()
+        link = Link(live, client, metrics)
+        fleet = link.fleet
+        incidents = IncidentRecorder(live.settings, fleet, logs, session)
+        fleet.subscribe(partial(log_change, logs.log))
+        FleetMetrics(fleet, metrics)
+        self._tracer = tracer = open_tracer(live.settings.tracing, logs)
+        recorder = RequestRecorder(metrics, link.counters, incidents, logs)
+        self._worker = path = Worker(live, link, session, recorder, logs, tracer)
+        roster, reloader = Roster(live, fleet, client, logs, incidents), Reloader(live, source, logs)
+        self._reconciler = Reconciler(live, fleet, roster, logs.log)
+        self._gateway = path.gateway
+        endpoints = Endpoints(live, fleet, path, metrics, EngineMetrics(fleet, client))
+        self.parts = Parts(
+            live, logs, session, fleet, roster, incidents, metrics, link, path, endpoints, reloader
+        )
+        self._cluster = Cluster(self.parts)  # Before any backend joins.
+        self.parts.jobs.extend((roster.run, self._reconciler.run, link.directory.run, reloader.run))
+        self.parts.jobs.append(partial(trim_while_idle, lambda: not path.gateway.in_flight))
+        reloader.listeners += (self._reconciler.apply_new_settings, path.apply_new_settings)
+
+        for publisher in (path, incidents, reloader):
+            publisher.publish(metrics)
+        metrics.total("log_lines_dropped", "Log lines lost to a stalled reader.", lambda: logs.sink.dropped)
+        metrics.total("internal_errors", "Exceptions in Lifeline's own code.", lambda: logs.internal_errors)
+        logger = logs.library_logger()
+        front = Front(live, path.gateway.handle, PATHS)
+        files = path.descriptors
+        self.main = Listener(
+            self._handle_main_port, logger, live, lambda: live.credentials.tls, files, files.api, front
+        )
+        admin_port = build_admin_port(self.parts, self._reconciler)
+        self.admin = Listener(
+            admin_port, logger, live, lambda: live.credentials.admin_tls, files, files.admin
+        )
+        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+        self._has_terminal = os.isatty(2)
+
+    async def run(self, on_listening: Callable[["Lifeline"], None]) -> None:
+        parts, loop = self.parts, asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGHUP, self._on_hang_up)
+        async with AsyncExitStack() as cleanup:
+            if self._tracer is not None:
+                cleanup.push_async_callback(self._tracer.close)
+            await cleanup.enter_async_context(parts.incidents.at_work())
+            await cleanup.enter_async_context(self._cluster.connected())
+            cleanup.push_async_callback(self.admin.close)
+            cleanup.push_async_callback(self._stop_engines)
+            cleanup.push_async_callback(self._worker.close)
+            cleanup.push_async_callback(self.main.close)
+            await self._reconciler.resolve_names()
+            parts.link.directory.rebuild()
+            parts.fleet.subscribe_to_notices(partial(log_notice, self._log))
+            add_sidecar(parts)
+            await self._listen()
+            cleanup.enter_context(advertised(self._live.settings, self.main.url, self.admin.url))
+            await parts.roster.launch()
+            on_listening(self)
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(keep_running(job)) for job in parts.jobs]
+                await self._stop.wait()
+                await self._drain()
+                for task in tasks:
+                    task.cancel()
+
+    async def _handle_main_port(self, request: web.BaseRequest) -> web.StreamResponse:
+        incoming = FromAiohttp(request)
+        if incoming.head.path not in PATHS:
+            root, route = self._gateway.door.resolve(incoming.head)
+            if route is not OWN or not await self.parts.link.directory.may_be_root(root):
+                return await self._gateway.handle(incoming)
+            request = request.clone(rel_url=incoming.head.path.removeprefix(root))
+        response = await self.parts.endpoints.handle(request)
+        await self._gateway.cors.prepare(incoming.head)
+        self._gateway.cors.dress(incoming.head, response.headers, from_engine=False)
+        return response
+
+    async def _listen(self) -> None:
+        settings = self._live.settings
+        try:
+            await self.main.open(settings.host, settings.port)
+            try:
+                await self.admin.open(settings.admin_host, settings.admin_port)
+            except ListenError as error:
+                if not error.port_is_taken or "admin_port" in settings.model_fields_set:
+                    raise
+                await self.admin.open(settings.admin_host, 0)
+                self._log.warning(f"admin port {settings.admin_port} is taken; using {self.admin.port}")
+        except ListenError as error:
+            raise StartupError(str(error)) from None
+        self._log.info("listening", url=self.main.url, admin_url=self.admin.url, version=__version__)
+        if any(backend.supervised for backend in self.parts.fleet.backends) and (
+            "KUBERNETES_SERVICE_HOST" in os.environ
+        ):
+            self._log.warning(
+                "point the liveness probe at /livez: /health fails while Lifeline restarts an engine"
+            )
+
+    async def _drain(self) -> None:
+        self._log.info("draining; signal again to stop at once", in_flight=self._gateway.in_flight)
+        await self._unless_hurried(self._gateway.drain(self._live.settings.shutdown.drain_timeout))
+        await self._gateway.end_all()
+
+    async def _stop_engines(self) -> None:
+        roster = self.parts.roster
+        roster.announce_stop()
+        await self._unless_hurried(roster.stop(self._live.settings.restart.stop_timeout))
+        await roster.stop(0)
+
+    async def _unless_hurried(self, step: Coroutine[Any, Any, None]) -> None:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(step), group.create_task(self._hurry.wait())]
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in tasks:
+                task.cancel()
+
+    def _on_stop_signal(self) -> None:
+        (self._hurry if self._stop.is_set() else self._stop).set()
+
+    def _on_hang_up(self) -> None:
+        """A closed terminal sends the same signal, and must not leave engines running unseen."""
+        if self._has_terminal and not os.isatty(2):
+            self._stop.set()
+        else:
+            self.parts.reloader.ask()

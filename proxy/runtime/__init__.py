@@ -1,0 +1,1 @@
+"""What any of Lifeline's processes needs: logs, metrics, listening sockets and the care of tasks."""

@@ -1,0 +1,56 @@
+"""What the kernel knows of a client that is behind, or silent."""
+
+import asyncio
+import errno
+import fcntl
+import socket
+import struct
+from contextlib import suppress
+
+# Lifeline's own machine is short of something, which says nothing of the other end.
+LOCAL_ERRNOS = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
+# Linux's SIOCOUTQ and SIOCOUTQNSD.
+_UNACKNOWLEDGED, _UNSENT = 0x5411, 0x894B
+_LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's tcp_info, as milliseconds ago.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
+
+
+def unread_bytes(transport: asyncio.Transport) -> int:
+    """The kernel's share counts too: it takes more only after much has been read."""
+    return transport.get_write_buffer_size() + _ask_kernel(transport, _UNACKNOWLEDGED)
+
+
+def has_unsent_bytes(transport: asyncio.Transport) -> bool:
+    return bool(transport.get_write_buffer_size() or _ask_kernel(transport, _UNSENT))
+
+
+async def await_sent(transport: asyncio.Transport) -> None:
+    """The caller sets the deadline. It polls, since a TLS transport hides what waits in the one beneath."""
+    pause = _FIRST_PAUSE
+    while has_unsent_bytes(transport):
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def has_input(client: socket.socket) -> bool:
+    try:
+        return bool(client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError:
+        return False
+
+
+def silent_for(client: socket.socket) -> float:
+    """For a connection that has just been accepted. Zero if it has said anything, or that is not known."""
+    if not has_input(client):
+        with suppress(OSError, struct.error):
+            info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
+            return int(_LAST_DATA_RECEIVED.unpack(info)[0]) / 1000
+    return 0.0
+
+
+def _ask_kernel(transport: asyncio.Transport, question: int) -> int:
+    count = 0
+    if not transport.is_closing() and (client := transport.get_extra_info("socket")) is not None:
+        with suppress(OSError, ValueError):
+            (count,) = struct.unpack("i", fcntl.ioctl(client.fileno(), question, bytes(4)))
+    return count

@@ -1,1 +1,0 @@
-"""What the bytes mean. Nothing here does I/O."""

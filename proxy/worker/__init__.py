@@ -1,0 +1,1 @@
+"""The request path. Begin with handler.py."""

@@ -1,0 +1,71 @@
+"""Keeps each backend's recent deaths, and makes strikes of a request's failures."""
+
+from time import monotonic
+
+from proxy.apis.failures import FailureKind
+from proxy.diagnose.diagnosis import Scope
+from proxy.link.backend import Backend
+from proxy.link.per_backend import PerBackend
+from proxy.policy.sidecar import diagnosis_in
+from proxy.policy.state import DOWN
+from proxy.worker.call import Call, FailedAttempt
+from proxy.worker.poison.strikes import EVENTS_TO_PASS, Death, Manner, Strike
+
+# A request that is not streamed shows no progress, so its age decides.
+# The second limit holds if the log shows that some request was to blame.
+JUST_ARRIVED, RECENTLY_ARRIVED = 1.5, 30.0
+RECENT, KEPT = 120.0, 8
+_MANNERS = {FailureKind.STALLED: Manner.HUNG, FailureKind.CUT: Manner.KILLED}
+_MANNERS |= dict.fromkeys((FailureKind.DEAD, FailureKind.ERROR), Manner.CRASHED)
+
+
+class Deaths:
+    def __init__(self) -> None:
+        self._by_run: PerBackend[dict[int, Death]] = PerBackend(dict)
+
+    def of(self, backend: Backend, run: int) -> Death:
+        """Runs are numbered by the deaths before them."""
+        by_run = self._by_run[backend]
+        by_run.pop(run - KEPT, None)
+        if run not in by_run:
+            by_run[run] = Death(backend, backend.command)
+        return by_run[run]
+
+    def observe(self, backend: Backend) -> None:
+        """Copies what is known of its latest death, before its next run replaces that."""
+        running = self.of(backend, backend.deaths)
+        running.command, running.diagnosis = backend.command, backend.diagnosis
+        if not backend.deaths:
+            return
+        death = self.of(backend, backend.deaths - 1)
+        death.confirmed_at = death.confirmed_at or monotonic()
+        if backend.state in DOWN:
+            death.diagnosis, death.incident = backend.diagnosis, backend.incident
+            death.on_purpose = backend.ended_on_purpose
+        elif report := backend.sidecar:  # One engine of several behind a sidecar, which goes on serving.
+            death.diagnosis = diagnosis_in(report) or death.diagnosis
+            death.incident = death.incident or report.incident
+            death.on_purpose |= report.on_purpose
+
+    def excuse(self, backend: Backend) -> None:
+        """Its engine is about to be broken on purpose."""
+        self.of(backend, backend.deaths).has_culprit = True
+
+    def unexplained(self, backends: list[Backend]) -> list[Death]:
+        deaths = (each for one in backends for each in self._by_run[one].values())
+        since = monotonic() - RECENT
+        return [each for each in deaths if (each.confirmed_at or since) > since and not each.is_explained]
+
+    def strikes(self, call: Call, setbacks: list[FailedAttempt]) -> list[Strike]:
+        return [self._strike(call, each) for each in setbacks if each.failure.kind in _MANNERS]
+
+    def _strike(self, call: Call, setback: FailedAttempt) -> Strike:
+        backend, visit, manner = setback.backend, setback.visit, _MANNERS[setback.failure.kind]
+        found, events = backend.diagnosis, visit.events if call.intent.stream else 0
+        stopped_before = manner is Manner.HUNG or (found and found.cause.endswith("_timeout"))
+        age = max(visit.outlived, 0) if stopped_before else visit.age
+        young = RECENTLY_ARRIVED if found and found.scope is Scope.REQUEST else JUST_ARRIVED
+        is_early = events < EVENTS_TO_PASS if call.intent.stream else age < young
+        evidence = backend.evidence if backend.deaths == setback.deaths_before else None
+        death = self.of(backend, setback.deaths_before)
+        return Strike(death, setback.at - visit.age, setback.at, age, events, is_early, manner, evidence)

@@ -1,0 +1,1 @@
+"""Logs and counts what became of each request."""

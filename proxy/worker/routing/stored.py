@@ -1,0 +1,111 @@
+"""Which engine holds each stored response. vLLM keeps them in its own memory."""
+
+import asyncio
+from collections import OrderedDict
+from urllib.parse import quote
+from weakref import WeakValueDictionary
+
+from proxy.apis.errors import Code, ProxyError
+from proxy.engine.client import EngineClient, NoReplyError
+from proxy.link.backend import Backend, Drain
+from proxy.link.fleet import Fleet
+from proxy.link.pool import Pool
+from proxy.policy.state import UP, State
+from proxy.worker.call import Call
+
+MAX_REMEMBERED = 100_000
+SEARCH_TIMEOUT = 5.0
+LONGEST_ID = 256
+
+
+class Keeper(Pool):
+    """The one engine that has a response."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__([backend])
+        self._backend = backend
+        self._deaths = backend.deaths
+
+    @property
+    def has_died(self) -> bool:
+        return self._backend.deaths != self._deaths or self._backend.state is State.DRAINING
+
+    @property
+    def has_left(self) -> bool:
+        return Drain.LEAVING in self._backend.drains
+
+    def ready(self) -> list[Backend]:
+        """An operator's drain does not apply: no other engine could answer."""
+        backend = self._backend
+        return [backend] if backend.state is State.READY and backend.drains.keys() <= {Drain.OPERATOR} else []
+
+    def refusal(self) -> ProxyError | None:
+        """An engine that is back may only have been out of reach, so it is asked."""
+        backend = self._backend
+        is_out_of_reach = backend.state is State.DEAD and backend.only_suspected and not backend.driven
+        is_gone = self.has_died and backend.state not in UP and not is_out_of_reach
+        return self.loss() if is_gone or self.has_left else None
+
+    def loss(self) -> ProxyError:
+        backend = self._backend
+        died = backend.deaths != self._deaths
+        fate = "was removed" if not died else "was restarted" if backend.ended_on_purpose else "died"
+        message = (
+            f"The stored response is gone: its engine, {backend.name}, {fate}. "
+            "Send the conversation again in `input`, without `previous_response_id`."
+        )
+        return ProxyError(Code.RESPONSE_GONE, message, incident=backend.incident if died else None)
+
+
+class StoredResponses:
+    def __init__(self, fleet: Fleet, client: EngineClient) -> None:
+        self._fleet = fleet
+        self._client = client
+        self._keepers: OrderedDict[str, Keeper] = OrderedDict()
+        self._by_engine: WeakValueDictionary[tuple[Backend, int], Keeper] = WeakValueDictionary()
+
+    def note(self, response_id: str, backend: Backend) -> Keeper:
+        keeper = self._by_engine.setdefault((backend, backend.deaths), Keeper(backend))
+        self._keepers[response_id] = keeper
+        self._keepers.move_to_end(response_id)
+        if len(self._keepers) > MAX_REMEMBERED:
+            self._keepers.popitem(last=False)
+        return keeper
+
+    async def find(self, response_id: str, call: Call) -> Keeper | None:
+        """Another Lifeline may have carried the request that stored it, so the engines are asked too."""
+        if (keeper := self._keepers.get(response_id)) is None:
+            backends = [each for each in self._fleet.backends if each.state in UP]
+            return await self._search(backends, response_id, call) if len(self._fleet.backends) > 1 else None
+        if not keeper.has_left:
+            return keeper
+        # Its engine may have been listed again, or under another name.
+        url = keeper.backends[0].url
+        heirs = [
+            each for each in self._fleet.backends if each.url == url and Drain.LEAVING not in each.drains
+        ]
+        return await self._search(heirs, response_id, call) or keeper
+
+    async def _search(self, backends: list[Backend], response_id: str, call: Call) -> Keeper | None:
+        # A path of dots alone would be shortened into another route.
+        if len(response_id) > LONGEST_ID or not response_id.strip("."):
+            return None
+        found = None
+        async with asyncio.TaskGroup() as group:
+            searches = [group.create_task(self._look_in(backend, response_id, call)) for backend in backends]
+            for search in asyncio.as_completed(searches):
+                if found := await search:
+                    break
+            for task in searches:
+                task.cancel()
+        return self.note(response_id, found) if found else None
+
+    async def _look_in(self, backend: Backend, response_id: str, call: Call) -> Backend | None:
+        path = f"/v1/responses/{quote(response_id, safe='')}"
+        try:
+            reply = await self._client.ask_as(
+                call.authorization_for(backend), backend, path, SEARCH_TIMEOUT, None
+            )
+        except NoReplyError:
+            return None
+        return backend if reply.status == 200 else None

@@ -1,0 +1,1 @@
+"""OpenTelemetry spans, if they are turned on."""

@@ -1,0 +1,256 @@
+"""The HTTP/1.1 client of the request path. It pushes bytes to a receiver, so no task wakes per token."""
+
+import asyncio
+import errno
+import socket
+import ssl
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from time import monotonic
+from typing import Protocol, cast
+from urllib.parse import urlsplit
+
+from proxy.apis.http import CHUNK, RawHeaders, ResponseParser
+from proxy.config.values import authority
+from proxy.runtime.descriptors import Descriptors
+from proxy.runtime.sockets import LOCAL_ERRNOS
+
+IDLE_LIFETIME = 2.0  # vLLM closes an idle connection after 5 s.
+# A reused connection that closes this soon, and says nothing, was probably closing already.
+STALE_WINDOW = 5.0
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    target: bytes
+    headers: bytes  # Whole lines, without Host and Content-Length.
+    body: bytes
+
+    def with_body(self, body: bytes) -> "Request":
+        return Request(self.method, self.target, self.headers, body)
+
+
+# Is offered each read before the parser. It returns whether that was one whole chunk, and it took it.
+Shortcut = Callable[[bytes], bool]
+
+
+class Receiver(Protocol):
+    """Gets `on_end` or `on_break` once. `on_crash` gets what any of these, or a shortcut, raises."""
+
+    def on_head(self, status: int, headers: RawHeaders) -> None: ...
+    def on_body(self, data: bytes) -> Shortcut | None: ...
+    def on_end(self, *, by_close: bool) -> None: ...
+    def on_break(self, detail: str, *, stale: bool) -> None: ...
+    def on_crash(self, error: Exception) -> None: ...
+
+
+class ConnectError(Exception):
+    def __init__(self, detail: str, *, local: bool = False) -> None:
+        super().__init__(detail)
+        self.local = local
+
+
+class Connection(asyncio.Protocol):
+    _transport: asyncio.Transport
+    # The one under TLS. A paused TLS transport reads on, and loses what it read if the engine then closes.
+    _tcp: asyncio.Transport
+    _response: ResponseParser
+
+    def __init__(self, pool: "_Pool") -> None:
+        self.idle_since = 0.0  # Zero until it is first reused.
+        self._pool = pool
+        self._receiver: Receiver | None = None
+        self._shortcut: Shortcut | None = None
+        self._sent_at = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._tcp.is_closing() or self._transport.is_closing())
+
+    async def secure(self, context: ssl.SSLContext, host: str) -> None:
+        loop = asyncio.get_running_loop()
+        transport = await loop.start_tls(self._tcp, self, context, server_hostname=host)
+        if transport is None:
+            raise ConnectionResetError
+        self._transport = transport
+
+    def start(self, request: Request, receiver: Receiver) -> None:
+        self._receiver, self._sent_at = receiver, monotonic()
+        self._response = ResponseParser(bodyless=request.method == "HEAD")
+        pool, method = self._pool, request.method.encode()
+        head = b"%s %s%s HTTP/1.1\r\nHost: %s\r\n" % (method, pool.prefix, request.target, pool.authority)
+        if request.body or request.method not in ("GET", "HEAD", "OPTIONS"):
+            head += b"Content-Length: %d\r\n" % len(request.body)
+        self._transport.writelines((head + request.headers + b"\r\n", request.body))
+
+    def set_paused(self, paused: bool) -> None:
+        if paused:
+            self._tcp.pause_reading()
+        else:
+            self._tcp.resume_reading()
+
+    def close(self) -> None:
+        """Hangs up, which makes vLLM stop the generation. The receiver hears no more."""
+        self._detach()
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = self._tcp = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        receiver = self._receiver
+        if receiver is None:
+            self.close()
+            return
+        try:
+            if self._shortcut is None or not self._shortcut(data):
+                self._parse(data, receiver)
+        except Exception as error:  # noqa: BLE001 - the event loop would report it as a lost connection.
+            receiver.on_crash(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        receiver = self._receiver
+        if receiver is None:
+            return
+        try:
+            self._report_loss(receiver, is_orderly=exc is None)
+        except Exception as error:  # noqa: BLE001 - the receiver would wait for ever.
+            receiver.on_crash(error)
+
+    def _parse(self, data: bytes, receiver: Receiver) -> None:
+        response, self._shortcut = self._response, None
+        had_head = response.status
+        body = response.feed(data)
+        if not had_head and response.status:
+            receiver.on_head(response.status, response.headers)
+        shortcut = receiver.on_body(body) if body and self._receiver is receiver else None
+        if self._receiver is not receiver:
+            return
+        if response.complete:
+            self._finish(receiver, reusable=response.reusable)
+        elif response.malformed:
+            self.close()
+            receiver.on_break("the answer is not valid HTTP", stale=False)
+        elif shortcut is not None and data == CHUNK % (len(body), body):  # The parser is between chunks.
+            self._shortcut = shortcut
+
+    def _report_loss(self, receiver: Receiver, *, is_orderly: bool) -> None:
+        response = self._response
+        self._detach()
+        if is_orderly and response.status and response.ends_by_close:
+            receiver.on_end(by_close=True)
+        elif response.begun:
+            receiver.on_break("the connection closed inside the answer", stale=False)
+        else:
+            stale = self.idle_since > 0 and monotonic() - self._sent_at < STALE_WINDOW
+            receiver.on_break("the connection closed before any answer", stale=stale)
+
+    def _finish(self, receiver: Receiver, *, reusable: bool) -> None:
+        # An early answer, such as a 401, can leave part of the request unsent.
+        if reusable and not (self._transport.get_write_buffer_size() or self._tcp.get_write_buffer_size()):
+            self._detach()
+            self._tcp.resume_reading()
+            self._pool.keep(self)
+        else:
+            self.close()
+        receiver.on_end(by_close=False)
+
+    def _detach(self) -> None:
+        if self._receiver is not None:
+            self._receiver = self._shortcut = None
+            self._response.close()
+
+
+class _Pool:
+    """The idle connections to one address, newest last."""
+
+    def __init__(self, url: str, server_name: str | None, descriptors: Descriptors) -> None:
+        self._descriptors = descriptors
+        self.address = address = urlsplit(url)
+        self.server_name = server_name or address.hostname or ""
+        self.authority = authority(self.server_name, address.port or 0).encode()
+        self.prefix = self.address.path.encode()
+        self._idle: deque[Connection] = deque()
+        self._sweep: asyncio.TimerHandle | None = None
+
+    def take(self) -> Connection | None:
+        while self._idle:
+            connection = self._leave(self._idle.pop())
+            if connection.is_open and monotonic() - connection.idle_since < IDLE_LIFETIME:
+                return connection
+            connection.close()
+        return None
+
+    def keep(self, connection: Connection) -> None:
+        if not self._descriptors.may_keep_idle_engine:
+            connection.close()
+            return
+        connection.idle_since = monotonic()
+        self._descriptors.idle_engines.add(connection)
+        self._idle.append(connection)
+        if self._sweep is None:
+            self._sweep = asyncio.get_running_loop().call_later(IDLE_LIFETIME, self._expire)
+
+    def clear(self) -> None:
+        while self._idle:
+            self._leave(self._idle.pop()).close()
+
+    def _leave(self, connection: Connection) -> Connection:
+        self._descriptors.idle_engines.discard(connection)
+        return connection
+
+    def _expire(self) -> None:
+        while self._idle and monotonic() - self._idle[0].idle_since >= IDLE_LIFETIME:
+            self._leave(self._idle.popleft()).close()
+        self._sweep = (
+            asyncio.get_running_loop().call_later(IDLE_LIFETIME, self._expire) if self._idle else None
+        )
+
+
+class Upstream:
+    def __init__(self, connect_timeout: float, descriptors: Descriptors) -> None:
+        self._descriptors = descriptors
+        self._connect_timeout = connect_timeout
+        self._pools: dict[str, _Pool] = {}
+
+    async def connect(
+        self, url: str, *, reuse: bool, tls: ssl.SSLContext | None = None, server_name: str | None = None
+    ) -> Connection:
+        pool = self._pools.get(url) or self._pools.setdefault(url, _Pool(url, server_name, self._descriptors))
+        return (pool.take() if reuse else None) or await self._open(pool, tls)
+
+    def forget_all(self) -> None:
+        for url in list(self._pools):
+            self.forget(url)
+
+    def forget(self, url: str) -> None:
+        if pool := self._pools.pop(url, None):
+            pool.clear()
+
+    @cached_property
+    def _system_tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    async def _open(self, pool: _Pool, tls: ssl.SSLContext | None) -> Connection:
+        address, host = pool.address, pool.address.hostname or ""
+        try:
+            async with asyncio.timeout(self._connect_timeout):
+                transport, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: Connection(pool), host, address.port or 0
+                )
+                if address.scheme == "https" and connection.is_open:
+                    await connection.secure(tls or self._system_tls, pool.server_name)
+        except TimeoutError:
+            raise ConnectError("no connection within retry.connect_timeout") from None
+        except ssl.SSLError:
+            raise ConnectError("the TLS handshake failed") from None
+        except OSError as error:
+            name = errno.errorcode.get(error.errno or 0, type(error).__name__)
+            raise ConnectError(f"no connection ({name})", local=error.errno in LOCAL_ERRNOS) from None
+        if not connection.is_open:
+            raise ConnectError("the connection closed at once")
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return connection
