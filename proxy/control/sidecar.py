@@ -100,7 +100,7 @@ class Sidecar:
     async def _drain(self) -> None:
         parts, backend = self._parts, self._member.backend
         self._log.info("draining, since the engine is about to stop", in_flight=self._worker.in_flight)
-        await backend.news.until(lambda: backend.state not in UP, self._settings.drain_delay)
+        await backend.changed.until(lambda: backend.state not in UP, self._settings.drain_delay)
         await self._worker.drain(parts.live.settings.shutdown.drain_timeout)
         await self._worker.end_all()
         parts.roster.dismiss(self._member, 0)  # Or its stop would be recorded as a death.

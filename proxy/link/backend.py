@@ -83,7 +83,7 @@ class Backend:
         self.has_sidecar = False  # Another Lifeline answers at this address, and looks after the engine.
         self.restarts_paused = False  # Only an operator's order restarts it.
         self.sidecar: Report | None = None  # Its latest word, for as long as it answers.
-        self.reported = Notifier()  # What it says has changed.
+        self.sidecar_changed = Notifier()  # What it says has changed.
         self.may_return = not supervised  # While it is down, probes look for it to come back by itself.
         self.condemned = False  # It is to be restarted even if it answers.
         self.only_suspected = False  # Its latest death was judged from silence, so the engine may be alive.
@@ -101,8 +101,8 @@ class Backend:
         self.expected_at: float | None = None  # When a restart should be over.
         self.task: Task | None = None  # What its model has been seen to do.
         self.canary_task: Task | None = None  # The kind of canary that it has been seen to finish.
-        self.kept: dict[object, Any] = {}  # See PerBackend.
-        self.news = Notifier()  # A probe result or a change of state.
+        self.attachments: dict[object, Any] = {}  # See PerBackend.
+        self.changed = Notifier()  # A probe result or a change of state.
         self.attention = asyncio.Event()  # Asks the monitor to look now.
         self._announce = announce
         self._down_since: float | None = None
@@ -199,7 +199,7 @@ class Backend:
         if old is State.SLEEPING:
             self.evidence.watching_since = now
         self._announce(Change(self, old, new, reason, outage, hung, is_expected))
-        self.news.fire()
+        self.changed.fire()
         self.attention.set()
 
     def spare(self, seconds: float) -> None:
@@ -229,7 +229,7 @@ class Backend:
             self.move(State.SUSPECT, f"a request failed: {failure.detail}")
             self.evidence.health_wanted_at = self.evidence.canary_wanted_at = self.evidence.suspected_at
 
-    def hear(self, report: Report | None) -> None:
+    def report_sidecar(self, report: Report | None) -> None:
         """What the Lifeline at this address says. None if it did not answer, or is no Lifeline."""
         before, last = self.sidecar, self._last_report
         if report and last and report.is_older_than(last):
@@ -243,7 +243,7 @@ class Backend:
             if not report.is_in_service:
                 self.expected_at = None if report.ready_in is None else monotonic() + report.ready_in
         if gist(report) != gist(before):
-            self.reported.fire()
+            self.sidecar_changed.fire()
             self.attention.set()
 
     def liveness_since(self, since: float) -> Liveness | None:
@@ -256,11 +256,11 @@ class Backend:
         return found
 
     async def await_verdict(self) -> None:
-        await self.news.until(
+        await self.changed.until(
             lambda: self.state is not State.SUSPECT or is_settled(self.evidence), VERDICT_WAIT
         )
 
-    async def is_behind(
+    async def rejection_was_death(
         self, rejection: Failure, *, was_running: bool, patience: float = VERDICT_WAIT
     ) -> bool:
         """Whether a 400 was really this engine's death. Asking does not count against it."""
@@ -283,7 +283,7 @@ class Backend:
                 return liveness(evidence, since) is not None
             return evidence.health_at >= since
 
-        await self.news.until(answered, patience if thorough else HEALTH_LAG)
+        await self.changed.until(answered, patience if thorough else HEALTH_LAG)
         if evidence is not self.evidence:
             return True
         found = liveness(evidence, since)
@@ -293,7 +293,7 @@ class Backend:
         self.evidence, self.only_suspected, self.ended_on_purpose = Evidence(born_at=now), False, True
         self.deaths += old in UP  # What the engine held is gone, as after a death.
         for lease in list(self.leases):
-            lease.tenant.evict(Failure(FailureKind.DRAINED, self.reason))
+            lease.request.evict(Failure(FailureKind.DRAINED, self.reason))
 
     def _bury(self, old: State, now: float, hung: bool) -> None:
         evidence, health = self.evidence, self.evidence.health
@@ -306,4 +306,4 @@ class Backend:
             self._down_since = outage_start(old, evidence, now)
         failure = Failure(FailureKind.STALLED if hung else FailureKind.DEAD, self.reason)
         for lease in list(self.leases):
-            lease.tenant.evict(failure)
+            lease.request.evict(failure)

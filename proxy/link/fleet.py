@@ -66,7 +66,7 @@ class Fleet(Pool):
 
     def _forget(self, backend: Backend) -> None:
         self._give_notice(backend, Notice.FORGOTTEN)
-        backend.kept.clear()  # The id of a stored response may point to it for much longer.
+        backend.attachments.clear()  # The id of a stored response may point to it for much longer.
 
     def _announce(self, change: Change) -> None:
         notify(self._listeners, change)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from proxy.link.backend import Backend
 
 
-class Tenant(Protocol):
+class ActiveRequest(Protocol):
     """A request on a backend."""
 
     def evict(self, failure: Failure) -> None:
@@ -31,14 +31,14 @@ class Lease:
         "_task",
         "authorization",
         "began_at",
-        "tenant",
+        "request",
         "was_held_back",
     )
 
     def __init__(
-        self, backend: "Backend", tenant: Tenant, task: Task | None, authorization: str | None = None
+        self, backend: "Backend", request: ActiveRequest, task: Task | None, authorization: str | None = None
     ) -> None:
-        self.tenant = tenant
+        self.request = request
         self.authorization = authorization  # The client's own, if the engine checks it.
         self.began_at = monotonic()
         self._backend = backend
@@ -79,4 +79,4 @@ class Lease:
         backend = self._backend
         backend.leases.discard(self)
         if backend.drains and not backend.leases:
-            backend.news.fire()
+            backend.changed.fire()

@@ -14,14 +14,14 @@ class PerBackend(Generic[Value]):
 
     def __getitem__(self, backend: Backend) -> Value:
         try:
-            value: Value = backend.kept[self]
+            value: Value = backend.attachments[self]
         except KeyError:
-            value = backend.kept[self] = self._make()
+            value = backend.attachments[self] = self._make()
         return value
 
     def pop(self, backend: Backend) -> Value | None:
-        value: Value | None = backend.kept.pop(self, None)
+        value: Value | None = backend.attachments.pop(self, None)
         return value
 
     def __setitem__(self, backend: Backend, value: Value) -> None:
-        backend.kept[self] = value
+        backend.attachments[self] = value

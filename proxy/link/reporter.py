@@ -15,7 +15,7 @@ _BEST_FIRST = (
 )
 
 
-class Reporter:
+class HopReporter:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._instance = secrets.token_hex(8)

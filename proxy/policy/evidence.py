@@ -30,7 +30,7 @@ class Canary(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Vitals:
+class EngineStats:
     """The engine's own account of itself."""
 
     counters: tuple[float, ...] | None = None  # None without engine metrics.
@@ -68,8 +68,8 @@ class Evidence:
     # The start of the silence that a canary was sent to explain, until one does.
     canary_owed_since: float | None = None
 
-    vitals: Vitals = Vitals()
-    vitals_at: float = NEVER
+    stats: EngineStats = EngineStats()
+    stats_at: float = NEVER
 
     progress_at: float = NEVER
     backlog_at: float = NEVER  # The last progress that came from a stream whose reader had held it back.
@@ -135,11 +135,11 @@ class Evidence:
 
     @property
     def asleep(self) -> bool:
-        return self.vitals.asleep or self.canary is Canary.ASLEEP
+        return self.stats.asleep or self.canary is Canary.ASLEEP
 
     def record_stall(self, now: float) -> None:
         self.stalled_at, since = now, self.silent_since(now)
-        if self.vitals.is_running and self.vitals_at > since:
+        if self.stats.is_running and self.stats_at > since:
             self.stuck_since = since
 
     def record_health(self, health: Health, detail: str, started: float) -> None:
@@ -169,18 +169,18 @@ class Evidence:
             self.canary_owed_since = self.canary_pending_since = None
         self.canary, self.canary_at, self.canary_ended_at = canary, started, now
 
-    def record_vitals(self, vitals: Vitals, started: float) -> None:
+    def record_stats(self, stats: EngineStats, started: float) -> None:
         # A difference from a reading older than the last progress would only repeat that news.
-        comparable = self.vitals_at >= self.progress_at and None not in (
-            vitals.counters,
-            self.vitals.counters,
+        comparable = self.stats_at >= self.progress_at and None not in (
+            stats.counters,
+            self.stats.counters,
         )
-        if comparable and vitals.counters != self.vitals.counters:
+        if comparable and stats.counters != self.stats.counters:
             self.progress_at = started
-        if not vitals.is_running:
+        if not stats.is_running:
             self.stuck_since = None
-        self.vitals, self.vitals_at = vitals, started
+        self.stats, self.stats_at = stats, started
 
-    def record_no_vitals(self, started: float) -> None:
+    def record_no_stats(self, started: float) -> None:
         """A reading that failed says nothing of sleep, and leaves no counters to judge silence by."""
-        self.vitals, self.vitals_at = replace(self.vitals, counters=None), started
+        self.stats, self.stats_at = replace(self.stats, counters=None), started

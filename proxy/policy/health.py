@@ -94,7 +94,7 @@ def is_stall_proven(evidence: Evidence, now: float, settings: HealthSettings) ->
     silence = evidence.silence(now)
     canary_ran_alone = not evidence.work and now - evidence.work_changed_at >= settings.stall_after
     return silence >= settings.stall_after and (
-        evidence.vitals.counters is not None
+        evidence.stats.counters is not None
         or evidence.answering > 0
         or canary_ran_alone
         or evidence.stalled_at > now - silence
@@ -135,7 +135,7 @@ def _patience(evidence: Evidence, settings: HealthSettings) -> float:
     if evidence.has_served or evidence.health is Health.SILENT:
         return settings.hung_after
     longest = max(settings.hung_after, settings.startup_timeout)
-    has_generated = evidence.progress_at > NEVER or evidence.vitals.has_generated
+    has_generated = evidence.progress_at > NEVER or evidence.stats.has_generated
     return min(settings.hung_after * FIRST_REQUEST_PATIENCE, longest) if has_generated else longest
 
 
@@ -214,7 +214,7 @@ def _confirm_hang(evidence: Evidence, now: float, settings: HealthSettings) -> s
     sent = evidence.canary_pending_since
     if sent is not None and now - sent >= settings.hung_after * CANARY_PATIENCE:
         return "no canary finished"
-    is_frozen = evidence.is_stuck and evidence.vitals.counters is not None
+    is_frozen = evidence.is_stuck and evidence.stats.counters is not None
     if is_frozen and evidence.canary is Canary.INCONCLUSIVE:
         return "its counters are frozen with requests running"
     return None

@@ -10,12 +10,12 @@ from proxy.policy.state import UP, State
 URGENT_INTERVAL = 0.1
 URGENT_FOR = 1.0
 # Shares of `stall_after`. The counters are compared first, so an engine that works needs no canary.
-VITALS_AFTER, CANARY_AFTER = 0.25, 0.7
+STATS_AFTER, CANARY_AFTER = 0.25, 0.7
 
 
 class Probe(Enum):
     HEALTH = auto()
-    VITALS = auto()
+    STATS = auto()
     CANARY = auto()
 
 
@@ -26,8 +26,8 @@ def due_probes(state: State, evidence: Evidence, now: float, settings: HealthSet
         due.append(Probe.HEALTH)
     if evidence.health_failures:
         return due
-    if (state in UP or evidence.is_stuck) and _wants_vitals(evidence, now, settings):
-        due.append(Probe.VITALS)
+    if (state in UP or evidence.is_stuck) and _wants_stats(evidence, now, settings):
+        due.append(Probe.STATS)
     if _wants_canary(state, evidence, now, settings, pace):
         due.append(Probe.CANARY)
     return due
@@ -44,15 +44,15 @@ def _is_urgent(evidence: Evidence, now: float) -> bool:
     return recently_asked or 0 < evidence.health_failures < CONFIRMATIONS
 
 
-def _wants_vitals(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
-    step = settings.stall_after * VITALS_AFTER
-    if evidence.vitals.asleep:
-        return now - evidence.vitals_at >= settings.interval
+def _wants_stats(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
+    step = settings.stall_after * STATS_AFTER
+    if evidence.stats.asleep:
+        return now - evidence.stats_at >= settings.interval
     # A canary from before the trouble may be waiting in an engine that has gone to sleep since.
     pending_since = evidence.canary_pending_since
-    if pending_since is not None and max(pending_since, evidence.vitals_at) < evidence.suspected_at:
+    if pending_since is not None and max(pending_since, evidence.stats_at) < evidence.suspected_at:
         return True
-    return evidence.silence(now) >= step and now - evidence.vitals_at >= step / 2
+    return evidence.silence(now) >= step and now - evidence.stats_at >= step / 2
 
 
 def _wants_canary(
@@ -61,7 +61,7 @@ def _wants_canary(
     waited = now - evidence.canary_at
     if state not in UP:
         return evidence.health is Health.OK and owes_canary(evidence) and waited >= settings.interval
-    if evidence.vitals.asleep:
+    if evidence.stats.asleep:
         return False
     # The first canary of a life shows how this engine answers one while it is well.
     if evidence.canary_at == NEVER or evidence.canary_wanted_at > evidence.canary_at:

@@ -190,7 +190,7 @@ class Dispatcher:
             return outcome  # The sidecar has asked already.
         was_running = attempt.events > 0 or attempt.visit().age > VALIDATION_TIME
         patience = DOUBT_PATIENCE if rejection is attempt.leg.doubt else VERDICT_WAIT
-        if await backend.is_behind(rejection, was_running=was_running, patience=patience):
+        if await backend.rejection_was_death(rejection, was_running=was_running, patience=patience):
             return Outcome(Failure(FailureKind.DEAD, rejection.detail, rejection.claims_death))
         if rejection is attempt.leg.doubt and backend.evidence.asleep:  # Going to sleep aborts what runs.
             return Outcome(Failure(FailureKind.ABORTED, rejection.detail))

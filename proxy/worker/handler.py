@@ -10,7 +10,7 @@ from proxy.apis.failures import EngineError
 from proxy.apis.hop import Report
 from proxy.apis.routes import REALTIME
 from proxy.config import Live
-from proxy.link.reporter import Reporter
+from proxy.link.reporter import HopReporter
 from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.notifier import Notifier
 from proxy.worker.access.cors import Cors
@@ -43,7 +43,7 @@ class Gateway:
         dispatcher: Dispatcher,
         realtime: Realtime,
         cors: Cors,
-        reporter: Reporter,
+        reporter: HopReporter,
         recorder: Recorder,
         tracer: Tracer | None,
         buffers: Buffers,

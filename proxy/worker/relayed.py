@@ -16,7 +16,7 @@ async def take_in(
     call: Call, backend: Backend, error: Relayed, poison: PoisonDetector, settings: Settings
 ) -> None:
     """Raises ProxyError."""
-    backend.hear(error.engine)
+    backend.report_sidecar(error.engine)
     if error.code == Code.REQUEST_QUARANTINED.label:
         raise poison.adopt(call, error.cause, error.incident)
     if error.restarting:

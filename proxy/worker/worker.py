@@ -12,7 +12,7 @@ from proxy.engine.command_line import command_lines
 from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Notice
 from proxy.link.link import Link
-from proxy.link.reporter import Reporter
+from proxy.link.reporter import HopReporter
 from proxy.policy.state import State
 from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.logs import Logs
@@ -71,7 +71,7 @@ class Worker:
             dispatcher,
             realtime,
             cors,
-            Reporter(fleet),
+            HopReporter(fleet),
             recorder,
             tracer,
             self._buffers,
@@ -142,8 +142,8 @@ class Worker:
     def locate(self, request_id: str) -> tuple[str, int] | None:
         for backend in self._fleet.backends:
             for lease in backend.leases:
-                if isinstance(lease.tenant, Attempt) and lease.tenant.call.id == request_id:
-                    return backend.name, lease.tenant.call.attempts
+                if isinstance(lease.request, Attempt) and lease.request.call.id == request_id:
+                    return backend.name, lease.request.call.attempts
         return None
 
     def apply_new_settings(self) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.policy.evidence import Canary, Evidence, Health, Vitals
+from proxy.policy.evidence import Canary, EngineStats, Evidence, Health
 from proxy.policy.health import has_overslept, judge, last_progress_of_stall
 from proxy.policy.state import IllegalMoveError, State, check_move
 from tests.fleet.world import METRICS, SETTINGS, canary, health, serving, state_at
@@ -122,7 +122,7 @@ def test_a_canary_gets_time_to_answer_however_long_the_silence_was():
 def test_without_a_canary_only_a_request_in_the_batch_can_show_a_hang(is_running, expected):
     """Outside it, the request may be waiting for an image or a grammar that its client chose."""
     evidence = serving(work=1)
-    evidence.record_vitals(Vitals(METRICS.counters, is_running=is_running), 9)
+    evidence.record_stats(EngineStats(METRICS.counters, is_running=is_running), 9)
     evidence.record_stall(10)
     canary(evidence, Canary.INCONCLUSIVE, 10)
     assert [state_at(now, evidence, SUSPECT) for now in (119, 120)] == [SUSPECT, expected]
@@ -145,9 +145,9 @@ def test_the_silence_goes_on_after_the_requests_have_moved():
 
 def test_a_change_of_the_counters_is_progress_and_a_failed_reading_is_not():
     evidence = serving(work=1)
-    evidence.record_vitals(Vitals((2.0,)), 5)
-    evidence.record_no_vitals(8)
-    evidence.record_vitals(Vitals((2.0,)), 12)
+    evidence.record_stats(EngineStats((2.0,)), 5)
+    evidence.record_no_stats(8)
+    evidence.record_stats(EngineStats((2.0,)), 12)
     assert [state_at(now, evidence) for now in (14, 15)] == [READY, SUSPECT]
 
 
@@ -170,13 +170,13 @@ def test_without_metrics_new_requests_do_not_undo_the_proof_of_a_stall():
     assert state_at(500, evidence) is READY
 
 
-@pytest.mark.parametrize(("vitals", "limit"), [(Vitals((0.0,)), 1800), (METRICS, 600)])
-def test_the_first_requests_may_compile(vitals, limit):
+@pytest.mark.parametrize(("stats", "limit"), [(EngineStats((0.0,)), 1800), (METRICS, 600)])
+def test_the_first_requests_may_compile(stats, limit):
     """Whether the very first is a probe or a client's."""
     evidence = Evidence(born_at=0)
     evidence.add_work(1, False, 0)
     evidence.record_canary_sent(0)
-    evidence.record_vitals(vitals, 3)
+    evidence.record_stats(stats, 3)
     assert [state_at(now, evidence) for now in (limit - 1, limit)] == [SUSPECT, DEAD]
     health(evidence, Health.SILENT, 100)
     assert state_at(120, evidence) is DEAD
@@ -185,8 +185,8 @@ def test_the_first_requests_may_compile(vitals, limit):
 def test_a_sleeping_engine_is_spared_for_ever_but_its_requests_are_not_kept_for_ever():
     evidence = serving(work=1)
     evidence.record_canary_sent(1)
-    evidence.record_vitals(Vitals(METRICS.counters, asleep=True), 3)
-    evidence.record_no_vitals(4)
+    evidence.record_stats(EngineStats(METRICS.counters, asleep=True), 3)
+    evidence.record_no_stats(4)
     assert state_at(10**6, evidence) is State.SLEEPING
     assert [has_overslept(evidence, now, SETTINGS) for now in (1799, 1800)] == [False, True]
     health(evidence, Health.UNREACHABLE, 5, 6, 7)

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from proxy.apis.routes import Task
 from proxy.config import HealthSettings
-from proxy.control.fleet.probes import Probes, parse_vitals
+from proxy.control.fleet.probes import Probes, parse_stats
 from proxy.engine.client import EngineClient, open_session
 from proxy.link.fleet import Fleet
 from proxy.policy.evidence import Canary
@@ -122,13 +122,13 @@ async def test_an_engine_that_says_it_sleeps_gets_no_request(stub, name):
     assert (await stub.canary(), stub.posted) == (Canary.ASLEEP, [])
 
 
-def test_vitals_are_the_token_counters_the_cache_and_the_sleep_gauge():
-    vitals = parse_vitals(
+def test_stats_are_the_token_counters_the_cache_and_the_sleep_gauge():
+    stats = parse_stats(
         b'vllm:prompt_tokens_total{engine="0",model_name="a} b"} 1.5e+06\n'
         b'vllm:prompt_tokens_created{engine="0"} 5.0\n'
         b'vllm:kv_cache_usage_perc{engine="0"} 0.25\n'
         b'vllm:num_requests_waiting{engine="0"} 7.0\n'
         b'vllm:engine_sleep_state{engine="0",sleep_state="awake"} 0.0\n'
     )
-    assert (vitals.counters, vitals.has_generated, vitals.asleep) == ((1.5e6, 0.25), True, True)
-    assert parse_vitals(b"process_cpu_seconds_total 3.0\n").counters is None
+    assert (stats.counters, stats.has_generated, stats.asleep) == ((1.5e6, 0.25), True, True)
+    assert parse_stats(b"process_cpu_seconds_total 3.0\n").counters is None

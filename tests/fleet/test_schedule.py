@@ -1,6 +1,6 @@
 """Which probes are due, at the default settings."""
 
-from proxy.policy.evidence import Canary, Evidence, Health, Vitals
+from proxy.policy.evidence import Canary, EngineStats, Evidence, Health
 from proxy.policy.state import State
 from tests.fleet.world import canary, due_at, health, serving
 
@@ -31,8 +31,8 @@ def test_silence_brings_the_counters_first_and_a_canary_before_the_stall():
     evidence = serving(work=1)
     assert [due_at(now, evidence) - {"HEALTH"} for now in (2, 3, 7.1)] == [
         set(),
-        {"VITALS"},
-        {"VITALS", "CANARY"},
+        {"STATS"},
+        {"STATS", "CANARY"},
     ]
 
 
@@ -58,14 +58,14 @@ def test_a_canary_that_proves_nothing_is_not_hurried():
 
 def test_a_sleeping_engine_gets_no_canary():
     evidence = serving()
-    evidence.record_vitals(Vitals(asleep=True), 1)
-    assert due_at(100, evidence, State.SLEEPING) == {"HEALTH", "VITALS"}
+    evidence.record_stats(EngineStats(asleep=True), 1)
+    assert due_at(100, evidence, State.SLEEPING) == {"HEALTH", "STATS"}
 
 
 def test_trouble_behind_a_waiting_canary_asks_once_whether_the_engine_sleeps():
     evidence = serving()
     evidence.record_canary_sent(0.1)
     evidence.suspected_at = 0.2
-    assert "VITALS" in due_at(0.2, evidence, State.SUSPECT)
-    evidence.record_vitals(Vitals(), 0.3)
-    assert "VITALS" not in due_at(0.4, evidence, State.SUSPECT)
+    assert "STATS" in due_at(0.2, evidence, State.SUSPECT)
+    evidence.record_stats(EngineStats(), 0.3)
+    assert "STATS" not in due_at(0.4, evidence, State.SUSPECT)

@@ -1,13 +1,13 @@
 """An engine's evidence on a clock that the test owns."""
 
 from proxy.config import HealthSettings
-from proxy.policy.evidence import Canary, Evidence, Health, Vitals
+from proxy.policy.evidence import Canary, EngineStats, Evidence, Health
 from proxy.policy.health import judge
 from proxy.policy.probes import due_probes
 from proxy.policy.state import State
 
 SETTINGS = HealthSettings()
-METRICS = Vitals((1.0,), has_generated=True)
+METRICS = EngineStats((1.0,), has_generated=True)
 
 
 def serving(*, metrics=True, work=0, answering=False):
@@ -15,7 +15,7 @@ def serving(*, metrics=True, work=0, answering=False):
     evidence = Evidence(born_at=-100, has_served=True)
     evidence.record_health(Health.OK, "", 0)
     canary(evidence, Canary.FINISHED, 0)
-    evidence.record_vitals(METRICS if metrics else Vitals(), 0)
+    evidence.record_stats(METRICS if metrics else EngineStats(), 0)
     for _ in range(work):
         evidence.add_work(1, answering, 0)
     return evidence

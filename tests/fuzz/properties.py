@@ -19,7 +19,7 @@ from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, 
 from proxy.apis.http import ResponseParser, end_to_end
 from proxy.apis.request_head import PlainHeads
 from proxy.control.engine_metrics import merge
-from proxy.control.fleet.probes import parse_vitals
+from proxy.control.fleet.probes import parse_stats
 from proxy.control.supervise.output import LineSplitter
 from proxy.diagnose.files import UnreadableLog, read_lines
 from proxy.diagnose.lines import printable
@@ -208,8 +208,8 @@ def prompts(data):
 
 
 def metrics(data):
-    vitals = parse_vitals(data)
-    assert not any(map(math.isnan, vitals.counters or ())), "NaN would pass for progress"
+    stats = parse_stats(data)
+    assert not any(map(math.isnan, stats.counters or ())), "NaN would pass for progress"
     text = data.decode(errors="replace")
     for source in (None, "replica-0"):
         merged = merge([(source, text)]).decode()

@@ -35,7 +35,7 @@ async def supervised(stage, *, is_child=False, launch_error=None, **settings):
 
     async def before_kill(*_):
         # Long enough for probes to find the engine well, were they looking.
-        await backend.news.until(lambda: backend.state is not State.DEAD, 0.3)
+        await backend.changed.until(lambda: backend.state is not State.DEAD, 0.3)
         events.append("saved")
 
     witness, permits = Mock(before_kill=AsyncMock(side_effect=before_kill)), KillPermits(fleet, 1)

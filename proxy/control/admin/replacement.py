@@ -86,7 +86,7 @@ class Replacement:
         move_after, give_up_after = self._deadlines(order, start_time)
         self._crew.fleet.drain(backend, Drain.RESTART, move_after)
         await asyncio.sleep(SEATING)
-        await backend.news.until(lambda: not backend.leases, give_up_after)
+        await backend.changed.until(lambda: not backend.leases, give_up_after)
         if backend.leases and not order.force:
             raise StoppedError(
                 f"{counted(len(backend.leases), 'request')} on it could neither finish nor move within "
@@ -141,13 +141,13 @@ class Replacement:
             while not (self._ending or supervisor.trouble):
                 if is_leaving(backend):
                     backend = await self._follow_successor(elders)
-                await backend.news.wait(LOOK_EVERY)
+                await backend.changed.wait(LOOK_EVERY)
         finally:
             fleet.unsubscribe(self._on_change)
         if supervisor.trouble:
             raise StoppedError(f"{supervisor.trouble}.")
         if self._ending and self._ending.new is State.DEAD:
-            await backend.news.until(lambda: backend.state is not State.DEAD, CAUSE_TIMEOUT)
+            await backend.changed.until(lambda: backend.state is not State.DEAD, CAUSE_TIMEOUT)
             found = backend.diagnosis
             why = found.title if found and found.cause != "unknown" else self._ending.reason
             raise StoppedError(

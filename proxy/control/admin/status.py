@@ -136,7 +136,7 @@ class Reporter:
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
         if notice is Notice.JOINED:  # What a sidecar reports is shown without a change of state here.
-            backend.reported.watch(partial(self._review, backend))
+            backend.sidecar_changed.watch(partial(self._review, backend))
         if notice is Notice.LEFT:
             self._announce(backend, None, "it has left the fleet")
         else:

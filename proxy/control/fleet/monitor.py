@@ -54,7 +54,7 @@ class Monitor:
     async def run(self) -> None:
         backend = self._backend
         while True:
-            await backend.news.until(self._is_watched, None)
+            await backend.changed.until(self._is_watched, None)
             async with asyncio.TaskGroup() as group:
                 running: dict[Probe, asyncio.Task[None]] = {}
                 await self._watch_one_life(group, running)
@@ -97,7 +97,7 @@ class Monitor:
                 is_idle = probe not in running or running[probe].done()
                 if is_idle and (probe is Probe.HEALTH or self._takes_requests()):
                     running[probe] = group.create_task(self._probe(probe, probes, evidence))
-            backend.news.fire()
+            backend.changed.fire()
             if backend.state is State.SUSPECT:
                 self._fleet.changed.fire()
             backend.attention.clear()
@@ -147,14 +147,14 @@ class Monitor:
                 evidence.record_health(health, detail, started)
             if health is Health.ODD or (health is not Health.OK and self._waits_for_a_stranger()):
                 self._warn_once(f"{detail}; waiting for the engine. Check its address if this lasts")
-        elif probe is Probe.VITALS:
-            vitals = None
+        elif probe is Probe.STATS:
+            stats = None
             with contained():
-                vitals = await probes.vitals()
-            if vitals:
-                evidence.record_vitals(vitals, started)
+                stats = await probes.stats()
+            if stats:
+                evidence.record_stats(stats, started)
             else:
-                evidence.record_no_vitals(started)
+                evidence.record_no_stats(started)
         else:
             evidence.record_canary_sent(started)
             canary = Canary.INCONCLUSIVE  # A bug here must not look like an engine that never answers.
@@ -179,16 +179,16 @@ class Monitor:
             return
         if backend.drains and now >= min(backend.drains.values()):
             for lease in list(backend.leases):
-                lease.tenant.offer_move(_DRAINED)
+                lease.request.offer_move(_DRAINED)
         if backend.state is State.SLEEPING or is_stalled(evidence, now, settings):
             for lease in list(backend.leases):
-                lease.tenant.offer_move(_STALLED)
+                lease.request.offer_move(_STALLED)
             # Asleep, or with nothing to confirm a hang, the engine is spared. Its requests still end.
             is_late = has_overslept if backend.state is State.SLEEPING else is_overdue
             if is_late(evidence, now, settings):
                 failure = Failure(FailureKind.STALLED, f"no progress for {evidence.silence(now):.0f}s")
                 for lease in list(backend.leases):
-                    lease.tenant.evict(failure)
+                    lease.request.evict(failure)
         elif evidence.silence(now) >= settings.stall_after:
             self._warn_once("no progress, but without engine metrics a hang looks like a long queue")
 

@@ -1,4 +1,4 @@
-"""The three probes of one backend: /health, the engine's vitals, and a canary request."""
+"""The three probes of one backend: /health, the engine's stats, and a canary request."""
 
 import math
 import re
@@ -15,11 +15,11 @@ from proxy.config import HealthSettings
 from proxy.engine.client import UNAUTHORIZED, EngineClient, NoReplyError, Reply
 from proxy.engine.features import base_model
 from proxy.link.backend import Backend
-from proxy.policy.evidence import Canary, Health, Vitals
+from proxy.policy.evidence import Canary, EngineStats, Health
 from proxy.policy.sidecar import describe, health_behind
 from proxy.policy.state import UP
 
-_VITAL_SERIES = re.compile(
+_STATS_SERIES = re.compile(
     rb"\nvllm:(prompt_tokens_total|generation_tokens_total|(?:kv|gpu)_cache_usage_perc|engine_sleep_state"
     rb"|num_requests_running)(\{[^\n]*\})? ([0-9.e+-]+)"
 )
@@ -60,23 +60,23 @@ class Probes:
         except NoReplyError as error:
             if error.local:
                 return Health.UNKNOWN, "Lifeline is out of descriptors or memory"
-            self._backend.hear(None)
+            self._backend.report_sidecar(None)
             unreachable = Health.NO_ROUTE if error.no_route else Health.UNREACHABLE
             return Health.SILENT if error.timed_out else unreachable, f"/health {error}"
         health = {2: Health.OK, 5: Health.FAILING}.get(reply.status // 100, Health.ODD)
         report = read_report(parse_object(reply.body))
-        self._backend.hear(report)
+        self._backend.report_sidecar(report)
         if report is None:
             return health, f"/health answered {reply.status}"
         return health_behind(report, health), describe(report)
 
-    async def vitals(self) -> Vitals | None:
+    async def stats(self) -> EngineStats | None:
         try:
             reply = await self._ask_if_present("/metrics", self._settings.timeout)
         except NoReplyError:
             return None
-        vitals = parse_vitals(reply.body if reply and reply.status == 200 else b"")
-        return replace(vitals, asleep=vitals.asleep or await self._says_it_sleeps())
+        stats = parse_stats(reply.body if reply and reply.status == 200 else b"")
+        return replace(stats, asleep=stats.asleep or await self._says_it_sleeps())
 
     async def canary(self) -> Canary:
         # A request can crash a sleeping engine of an older release.
@@ -120,7 +120,7 @@ class Probes:
             reply = await self._ask_with_a_key(path, {"model": model, **fields})
             failure = (EMBEDDINGS if task is Task.EMBED else CHOICES).read_body(reply.status, reply.body)
             if failure is not None and failure.relayed is not None:
-                backend.hear(failure.relayed.engine)
+                backend.report_sidecar(failure.relayed.engine)
             if failure is None and reply.status == 200:
                 backend.task = backend.canary_task = task
                 return Canary.FINISHED
@@ -173,9 +173,9 @@ class Probes:
         return reply
 
 
-def parse_vitals(exposition: bytes) -> Vitals:
+def parse_stats(exposition: bytes) -> EngineStats:
     counters, has_generated, asleep, is_running = [], False, False, False
-    for name, labels, text in _VITAL_SERIES.findall(b"\n" + exposition):
+    for name, labels, text in _STATS_SERIES.findall(b"\n" + exposition):
         with suppress(ValueError):
             value = float(text)
             if name == b"engine_sleep_state":
@@ -185,4 +185,4 @@ def parse_vitals(exposition: bytes) -> Vitals:
             else:
                 counters.append(value)
                 has_generated |= name.endswith(b"_total") and value > 0
-    return Vitals(tuple(counters) or None, has_generated, asleep, is_running)
+    return EngineStats(tuple(counters) or None, has_generated, asleep, is_running)

@@ -116,13 +116,13 @@ class Roster:
     def dismiss(self, member: Member, move_after: float) -> None:
         """It leaves once its last request has ended or moved. An engine that Lifeline started is stopped."""
         self._fleet.drain(member.backend, Drain.LEAVING, move_after)
-        member.backend.news.fire()
+        member.backend.changed.fire()
 
     def dismiss_at_once(self, member: Member, reason: str) -> None:
         """Its remaining requests are cut, and resumed if they can be."""
         self.dismiss(member, 0)
         for lease in list(member.backend.leases):
-            lease.tenant.evict(Failure(FailureKind.DRAINED, reason))
+            lease.request.evict(Failure(FailureKind.DRAINED, reason))
 
     async def launch(self) -> None:
         for member in self.members.values():
@@ -186,7 +186,7 @@ class Roster:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(keep_running(job)) for job in jobs]
             # The monitor goes on meanwhile, so a request that hangs here still ends.
-            await backend.news.until(lambda: Drain.LEAVING in backend.drains and not backend.leases, None)
+            await backend.changed.until(lambda: Drain.LEAVING in backend.drains and not backend.leases, None)
             for task in tasks:
                 task.cancel()
 

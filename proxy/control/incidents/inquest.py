@@ -83,7 +83,7 @@ class Inquest:
             self.note(sentence)
 
     async def await_last_words(self, *, is_child: bool) -> None:
-        await self._backend.news.until(lambda: not self._backend.is_examined, LONGEST_EXAMINATION)
+        await self._backend.changed.until(lambda: not self._backend.is_examined, LONGEST_EXAMINATION)
         quiet, began = QUIET_PIPE if is_child else QUIET_SOURCE, monotonic()
         while self._settling and self._run.line_at > NEVER:
             until = min(max(self._run.line_at, began) + quiet, began + LAST_WORDS_TIMEOUT)

@@ -130,7 +130,7 @@ class IncidentRecorder:
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
         if notice is Notice.JOINED:
-            backend.reported.watch(partial(self._on_report, backend))
+            backend.sidecar_changed.watch(partial(self._on_report, backend))
         elif notice is Notice.FORGOTTEN:
             self._inquests.pop(backend, None)
 

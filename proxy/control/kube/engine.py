@@ -67,7 +67,7 @@ class PodEngine:
             backend.evidence.born_at = monotonic()
         self.pod, backend.url = pod, pod.url or backend.url
         self._note_prospects()
-        backend.news.fire()
+        backend.changed.fire()
         self._fleet.changed.fire()
 
     def on_change(self, change: Change) -> None:
@@ -88,7 +88,7 @@ class PodEngine:
         """Until the backend has left the fleet. A sidecar knows more than the kubelet, and is left to it."""
         backend = self.backend
         while True:
-            await backend.news.until(self._has_work, None)
+            await backend.changed.until(self._has_work, None)
             if self._owes_examination:
                 await self._examine()
             elif backend.state is State.DRAINING:
@@ -130,7 +130,7 @@ class PodEngine:
         if backend.state in UP:
             # The news may be old, and the engine that answers now a new one. Probes decide.
             backend.report(Failure(FailureKind.DEAD, _describe(ending)))
-            await backend.news.until(lambda: backend.state is not State.SUSPECT, None)
+            await backend.changed.until(lambda: backend.state is not State.SUSPECT, None)
             if backend.state in UP:
                 self._known_ending = ending
         elif backend.state is State.STARTING:
@@ -149,7 +149,7 @@ class PodEngine:
                     with self._doing_without_log():
                         await lines.read_current(self.pod)
                 if not (self._is_hung or backend.condemned):
-                    await backend.news.until(self._has_more_to_tell, EXIT_LAG)
+                    await backend.changed.until(self._has_more_to_tell, EXIT_LAG)
             ending = self.pod.container.ending if self._has_new_ending() else None
             if reads_logs and self._is_still_down() and (ending or not self._is_hung):
                 with self._doing_without_log():
@@ -158,7 +158,7 @@ class PodEngine:
                 self._weigh(ending)
         finally:
             self._owes_examination = backend.is_examined = False
-            backend.news.fire()
+            backend.changed.fire()
         if self._is_still_down():
             await self._witness.before_kill(backend, None)
         if ending and self._is_still_down():

@@ -45,7 +45,7 @@ class Timeline:
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
         if notice is Notice.JOINED:
-            backend.reported.watch(partial(self._note, backend))
+            backend.sidecar_changed.watch(partial(self._note, backend))
         if notice is Notice.LEFT:
             self._add(backend.name, LEFT, "it has left the fleet")
             self._forget()

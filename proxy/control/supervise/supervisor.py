@@ -97,7 +97,7 @@ class Supervisor:
 
     def reconsider(self) -> None:
         """Call it after a change to `backend.restarts_paused`."""
-        self.backend.news.fire()
+        self.backend.changed.fire()
         self._permits.changed.fire()
 
     async def _report_exit(self) -> None:
@@ -115,7 +115,7 @@ class Supervisor:
     async def _await_order(self) -> Order:
         """Returns when a dead engine may be restarted, or has come back and made the order stale."""
         backend, driver = self.backend, self.driver
-        await backend.news.until(lambda: backend.state in DOWN, None)
+        await backend.changed.until(lambda: backend.state in DOWN, None)
         incarnation, reason = driver.incarnation, backend.reason
         if backend.state is State.RESTARTING:
             return Order(backend.name, incarnation, reason, OPERATOR)
@@ -184,7 +184,7 @@ class Supervisor:
 
     async def _stands_after_pause(self, order: Order) -> bool:
         backend = self.backend
-        await backend.news.until(
+        await backend.changed.until(
             lambda: self._clearance.is_ordered or not backend.restarts_paused or not self._stands(order), None
         )
         return self._stands(order)
@@ -205,7 +205,7 @@ class Supervisor:
 
     def _drop_order(self, trouble: str) -> None:
         self._clearance.is_ordered, self.trouble = False, trouble
-        self.backend.news.fire()
+        self.backend.changed.fire()
 
     async def _back_off(self, order: Order, if_failed: str, *, hopeless: bool = False) -> None:
         backend = self.backend
@@ -255,11 +255,13 @@ class Supervisor:
             backend.evidence.must_generate = was_blind
 
     async def _wait(self, order: Order, seconds: float) -> None:
-        await self.backend.news.until(lambda: self._clearance.is_ordered or not self._stands(order), seconds)
+        await self.backend.changed.until(
+            lambda: self._clearance.is_ordered or not self._stands(order), seconds
+        )
 
     def _look_for_return(self, wanted: bool) -> None:
         self.backend.may_return = wanted
-        self.backend.news.fire()
+        self.backend.changed.fire()
 
     def _tell(self, event: str, order: Order) -> None:
         self._log.warning(event, driver=self.driver.name, cause=order.cause, reason=order.reason)

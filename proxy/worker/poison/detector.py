@@ -113,7 +113,7 @@ class PoisonDetector:
         now, is_hang = monotonic(), strike.manner is Manner.HUNG
         since, asked_at = now if is_hang else now - LOG_LAG, backend.evidence.canary_pending_since or now
         patience = HANG_PROOF_WAIT if is_hang else asked_at + LOG_LAG - now
-        await backend.news.until(lambda: backend.liveness_since(since), patience)
+        await backend.changed.until(lambda: backend.liveness_since(since), patience)
         found = backend.liveness_since(since)
         call.went_to_broken_engine = found is Liveness.FAILING or (is_hang and found is None)
         return backend in call.fit_backends()

@@ -64,7 +64,7 @@ class SilentHangUps:
             return
         if (undecided := self._undecided[backend]) is None:
             undecided = self._undecided[backend] = deque(maxlen=MAX_UNDECIDED)
-            backend.news.watch(partial(self._review, backend, undecided))
+            backend.changed.watch(partial(self._review, backend, undecided))
         undecided.append(_Undecided(result_of(call, Fate.LOST), encounter))
         backend.liveness_since(encounter.at)  # An engine that is now idle shows progress only if asked.
 
