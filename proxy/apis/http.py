@@ -1,6 +1,7 @@
 """HTTP/1.1 as a proxy sees it: one response's bytes, and the headers that stop at each hop."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import httptools
@@ -13,6 +14,17 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authenticate proxy-authorization te trailer "
     b"transfer-encoding upgrade content-length".split()
 )
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    target: bytes
+    headers: bytes  # Whole lines, without Host and Content-Length.
+    body: bytes
+
+    def with_body(self, body: bytes) -> "Request":
+        return Request(self.method, self.target, self.headers, body)
 
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]], without: frozenset[bytes]) -> RawHeaders:

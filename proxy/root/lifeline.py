@@ -54,7 +54,7 @@ class Lifeline:
         FleetMetrics(fleet, metrics)
         self._tracer = tracer = open_tracer(live.settings.tracing, logs)
         recorder = RequestRecorder(metrics, link.counters, incidents, logs)
-        self._worker = path = Worker(live, link, session, recorder, logs, tracer)
+        self._worker = path = Worker(live, link, session, recorder, metrics, logs, tracer)
         roster, reloader = Roster(live, fleet, client, logs, incidents), Reloader(live, source, logs)
         self._reconciler = Reconciler(live, fleet, roster, logs.log)
         self._gateway = path.gateway

@@ -5,6 +5,7 @@ import re
 
 from proxy.apis import conversation
 from proxy.apis.errors import Code, ProxyError, no_such_route
+from proxy.apis.http import Request
 from proxy.apis.intent import Intent, read_intent
 from proxy.apis.request_head import RequestHead
 from proxy.apis.routes import CONTROL, OWN, UNKNOWN, Route, RouteTable
@@ -15,9 +16,8 @@ from proxy.worker.access.keys import CREDENTIAL_HEADERS, Keys
 from proxy.worker.access.ownership import claim_ids
 from proxy.worker.call import Call
 from proxy.worker.incoming import Incoming
-from proxy.worker.stream.methods import Mode
+from proxy.worker.stream import Mode
 from proxy.worker.uploads import Uploads
-from proxy.worker.upstream import Request
 
 _USABLE_ID = re.compile(r"[\x21-\x7e]{1,200}")
 _SET_BY_LIFELINE = frozenset({b"host", b"expect", b"accept-encoding", HOP_HEADER.encode()})

@@ -13,21 +13,18 @@ from proxy.apis.failures import Failure, FailureKind, parse_object
 from proxy.apis.http import RawHeaders, header_value
 from proxy.config import Live
 from proxy.link.lease import Lease
-from proxy.worker.buffers import COUNT_EVERY
 from proxy.worker.call import Call, Visit
 from proxy.worker.downstream import Answer, Downstream
 from proxy.worker.routing.stored import StoredResponses
-from proxy.worker.stream.lane import Lane
-from proxy.worker.stream.leg import Leg
-from proxy.worker.stream.relay import Relay
-from proxy.worker.stream.token_run import TokenRun
+from proxy.worker.stream import Relay
 from proxy.worker.tracing.tracer import Tracer
 from proxy.worker.turn import Turn
-from proxy.worker.upstream import ConnectError, Connection, Shortcut, Upstream
+from proxy.worker.upstream import ConnectError, Connection, Upstream
 
 END_OF_BODY_PATIENCE = 1.0  # After the last event, the end of the body only saves the connection.
 _RESPONSE_ID = re.compile(rb'"id":\s*"([^"\\]{1,200})"')
 _ID_COMES_WITHIN = 4096
+COUNT_EVERY = 8 * 1024
 _LONGEST_SIGN = 64  # Of an abort, which two reads may share.
 _T = TypeVar("_T")
 
@@ -70,14 +67,14 @@ class Attempt:
         call: Call,
         turn: Turn,
         client: Downstream,
-        leg: Leg,
+        relay: Relay,
         means: Means,
         may_move: Callable[[], bool],
     ) -> None:
-        self.relay: Relay | None = None
+        self.relay = relay
+        self.has_events = False
         self.sent_at: float | None = None  # None while the request has not reached the engine.
         self._events = 0
-        self._lane: Lane | None = None
         self._call = call
         self._turn = turn
         self._backend = backend = turn.backend
@@ -85,7 +82,6 @@ class Attempt:
         self._client = client
         self._buffer_limit = means.live.settings.limits.max_answer_buffer
         self._means = means
-        self.leg = leg
         self._may_move = may_move
         self._lease = Lease(backend, self, call.route.task, call.authorization)
         self._connection: Connection | None = None
@@ -106,7 +102,7 @@ class Attempt:
 
     @property
     def events(self) -> int:
-        return self._events if self._lane is None else self._events + self._lane.carried
+        return self._events
 
     async def run(self) -> Outcome:
         outcome = None
@@ -135,7 +131,7 @@ class Attempt:
     def evict(self, failure: Failure) -> None:
         self._stale = False
         self._settle(Outcome(None if self._call.ended else failure))
-        self._client.share.set_kept(self.leg.memory)
+        self._client.share.set_kept(self.relay.kept)
 
     @_contained
     def offer_move(self, reason: Failure) -> None:
@@ -158,18 +154,14 @@ class Attempt:
             self._pass_on_unread()
             return
         self._client.expect_events(headers)
-        self.relay = Relay(self._call, self._client, self.leg, self._record_progress, self._buffer_limit)
+        self.has_events = True
 
-    def on_body(self, data: bytes) -> Shortcut | None:
-        run = self.leg.run
-        if run is not None and (token := run.take(data)) is not None:
-            self._client.send(token)
-            self._record_progress()
-            return self._open_lane(run)
+    def on_body(self, data: bytes) -> None:
         if self._opening is not None:
             self._look_for_id(self._opening + data[:_ID_COMES_WITHIN])
-        if (relay := self.relay) is not None:
-            relay.feed(data)
+        if self.has_events:
+            relay = self.relay
+            self.pass_on(relay.feed(data))
             if relay.is_over:
                 self._settle(Outcome(relay.failure))
             elif (self._call.ended or relay.failure) and self._deadline is None:
@@ -184,12 +176,21 @@ class Attempt:
             self._body += data
             if (size := len(self._body)) > min(COUNT_EVERY, self._buffer_limit):
                 self._keep_or_pass_on(size)
-        return None
+
+    def pass_on(self, events: bytes) -> None:
+        if self.relay.events > self._events:
+            self._events = self.relay.events - 1
+            self._record_progress()
+        self._call.ended |= self.relay.is_complete
+        if events:
+            self._call.first_output_at = self._call.first_output_at or monotonic()
+            self._call.awaits_engine = False
+            self._client.send_events(events)
 
     def on_end(self, *, by_close: bool) -> None:
         self._connection = None
-        if self.relay is not None:
-            self.relay.end()
+        if self.has_events:
+            self.pass_on(self.relay.end())
             self._settle(Outcome(self.relay.failure))
         elif self._body is None:
             self._call.ended = True
@@ -201,7 +202,7 @@ class Attempt:
 
     def on_break(self, detail: str, *, stale: bool) -> None:
         self._connection = None
-        self.evict((self.relay and self.relay.failure) or Failure(FailureKind.CUT, detail))
+        self.evict(self.relay.failure or Failure(FailureKind.CUT, detail))
         self._stale = stale
 
     async def _exchange(self, *, reuse: bool) -> Outcome:
@@ -219,22 +220,13 @@ class Attempt:
             call.attempts += self.sent_at is None
             call.backend, self.sent_at = backend, self.sent_at or monotonic()
             call.awaits_engine &= call.intent.stream  # A stream waits until its output goes on.
-            request = call.request_for(backend, self.leg.build_request())
+            request = call.request_for(backend, self.relay.build_request())
             if self._means.tracer is not None:
-                request = self._means.tracer.begin_attempt(call, request, self.leg.method)
+                request = self._means.tracer.begin_attempt(call, request, self.relay.method)
             self._connection.start(request, self)
             del request  # A rewritten body would stay in memory for as long as the stream.
             self._client.outbox.throttle_with(self._throttle)
         return await self._done
-
-    def _open_lane(self, run: TokenRun) -> Shortcut | None:
-        if self._turn.is_on_trial or not self._client.is_chunked:
-            return None
-        # The lane would overtake what waits in the outbox, and take old tokens for signs of life.
-        if self._client.outbox.is_behind or self._lease.was_held_back:
-            return None
-        self._events, self._lane = self.events, Lane(run, self._client, self._evidence)
-        return self._lane.carry
 
     def _look_for_id(self, opening: bytes) -> None:
         """At once, since a client may cancel a response that is still streaming."""
@@ -261,7 +253,7 @@ class Attempt:
         if size > self._buffer_limit or (may_pass and not client.share.buffers.may_collect(size)):
             self._pass_on_unread()
         else:
-            client.share.set_kept(size + self.leg.memory)
+            client.share.set_kept(size + self.relay.kept)
 
     def _pass_on_unread(self) -> None:
         """For an answer that is too large to keep, or encoded. From here on, a break cannot be hidden."""
@@ -285,7 +277,7 @@ class Attempt:
     def _record_progress(self) -> None:
         self._lease.record_progress()
         self._events += 1
-        if self._events == 1 or self._turn.is_on_trial:
+        if self._turn.slot or self._turn.is_on_trial:
             self._turn.note_progress(self._events)
 
     @_contained
@@ -305,8 +297,6 @@ class Attempt:
     def _break_cycles(self) -> None:
         """Or the request's body would stay in memory until the collector came."""
         del self._lease
-        if self.relay is not None:
-            self.relay.close()
 
     def _hang_up(self) -> None:
         self._client.outbox.throttle_with(None)
@@ -315,4 +305,4 @@ class Attempt:
         if self._connection is not None:
             self._connection.close()
             self._connection = None
-        self.leg.end_run()
+        self.relay.close()

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from proxy.config import Live
 
 SMALL_ANSWER = 256 * 1024  # Passing it on would save nothing: one read from an engine can be as large.
-COUNT_EVERY = 8 * 1024  # Bytes from an engine. Counting each token would add to its cost.
 _RECORD_WEIGHT = 16  # So that a large record gives way before a small one.
 
 
@@ -66,6 +65,9 @@ class Share:
         self.buffers = buffers
         self.size = self._kept = self._unsent = 0
         self._on_evicted: Callable[[], None] | None = on_evicted  # None once it is closed.
+
+    def may_record(self) -> bool:
+        return self.buffers.may_record(self.size)
 
     def set_kept(self, size: int) -> None:
         """What is not on its way to the client: an answer or event in part, held events and the record."""

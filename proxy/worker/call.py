@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 
 from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.http import Request
 from proxy.apis.intent import Intent
 from proxy.apis.routes import Route
 from proxy.config.credentials import Client
@@ -15,7 +16,7 @@ from proxy.policy.evidence import NEVER
 from proxy.policy.health import Liveness, liveness
 from proxy.policy.state import UP, State
 from proxy.worker.routing.balancer import Place
-from proxy.worker.upstream import Request
+from proxy.worker.stream import Mode
 
 LARGE_BODY = 1024 * 1024
 
@@ -75,8 +76,7 @@ class Call:
     root: str = ""  # The root path that it came under. `request` has only the rest.
     started: float = field(default_factory=monotonic)
     authorization: str | None = field(default=None, repr=False)
-    resume_mode: str | None = None  # The client's choice, if it made one.
-    why_not_resumable: str = "It was passed on as it came."
+    resume_mode: Mode | None = None  # The client's choice, if it made one.
     client: Client | None = None
     id_suffix: bytes = b""  # At the engine, it marks the stored responses of this client.
     borrows_keys: bool = False  # It goes to each backend with that backend's key.

@@ -22,9 +22,7 @@ from proxy.worker.recorder import Recorder
 from proxy.worker.relayed import has_queued_enough, reached_no_engine, take_in
 from proxy.worker.routing.router import Router
 from proxy.worker.scheduler import Scheduler
-from proxy.worker.stream.leg import Leg
-from proxy.worker.stream.stream import Resumer, Stream
-from proxy.worker.stream.transcript import MismatchError
+from proxy.worker.stream import Relay, Stream, Streams
 from proxy.worker.tracing.tracer import Tracer
 from proxy.worker.turn import Turn, Usher
 from proxy.worker.upstream import Upstream
@@ -46,7 +44,7 @@ class Dispatcher:
         router: Router,
         usher: Usher,
         upstream: Upstream,
-        resumer: Resumer,
+        resumer: Streams,
         recorder: Recorder,
         tracer: Tracer | None,
     ) -> None:
@@ -61,25 +59,23 @@ class Dispatcher:
     async def dispatch(self, call: Call, client: Downstream) -> Answer | None:
         """The answer, or None if it went to the client as it came. Raises ProxyError."""
         self._budget.deposit(monotonic())
-        stream = outcome = None
-        if call.intent.stream:
-            await call.give_way()
-            stream = self._resumer.follow(call)
+        outcome = None
+        await call.give_way()
+        stream = self._resumer.follow(call, call.request, client.share, partial(self._recorder.resumed, call))
         try:
             while (outcome := await self._try_a_backend(call, client, stream)) is None:
                 if reason := _why_not_resumed(call, stream):
                     await _give_up(call, reason)
         except ProxyError:
-            if stream and call.first_output_at:
+            if call.first_output_at:
                 stream.note_loss()
             raise
         finally:
             self._usher.poison.note_end(call, is_answered=outcome is not None)
-            if stream is not None:
-                stream.close()
+            stream.close()
         return outcome.answer
 
-    async def _try_a_backend(self, call: Call, client: Downstream, stream: Stream | None) -> Outcome | None:
+    async def _try_a_backend(self, call: Call, client: Downstream, stream: Stream) -> Outcome | None:
         """None if the request must be tried again."""
         turn = await self._usher.begin_turn(call)
         attempt, outcome = None, None
@@ -99,7 +95,9 @@ class Dispatcher:
                 await take_in(call, turn.backend, relayed, self._usher.poison, self._means.live.settings)
             if outcome.failure is not None:
                 outcome = await self._examine(call, turn.backend, attempt, outcome)
-            if stream and self._leg_was_unfit(stream, turn.backend, attempt, outcome):
+            if stream.takes_blame(
+                attempt.relay, turn.backend, outcome.failure, outcome.answer.body if outcome.answer else None
+            ):
                 call.attempts = attempts
                 return None
             answer = outcome.answer
@@ -127,16 +125,16 @@ class Dispatcher:
             self._usher.poison.note_failure(call, setback)
 
     def _conclude(self, call: Call, turn: Turn, attempt: Attempt, outcome: Outcome) -> None:
-        is_refusal = outcome.failure is not None and outcome.failure is not attempt.leg.doubt
+        is_refusal = outcome.failure is not None and not attempt.relay.is_in_doubt
         if is_refusal:
             call.outcome = "client_error"
         elif outcome.answer is None or outcome.answer.status < 400:
             self._usher.note_success(turn)
-        if outcome.failure is not None and attempt.relay is not None:
-            attempt.relay.release()
+        if outcome.failure is not None and attempt.has_events:
+            attempt.pass_on(attempt.relay.release())
 
     def _note_failure(
-        self, call: Call, turn: Turn, attempt: Attempt, failure: Failure, deaths: int, stream: Stream | None
+        self, call: Call, turn: Turn, attempt: Attempt, failure: Failure, deaths: int, stream: Stream
     ) -> bool:
         """Whether it counts as one of the request's attempts."""
         backend, kind = turn.backend, failure.kind
@@ -144,7 +142,7 @@ class Dispatcher:
         if kind not in _NO_SIGN_OF_ILLNESS and backend.deaths == deaths and not is_sidecars_bug:
             backend.report(failure)
         setback = FailedAttempt(backend, failure, deaths, visit=attempt.visit())
-        is_unseen = not attempt.leg.has_output
+        is_unseen = not attempt.relay.has_output
         if attempt.sent_at is None or (
             is_unseen
             and (reached_no_engine(failure) or kind is FailureKind.PAUSED or call.awaits_verdict_on(backend))
@@ -157,17 +155,16 @@ class Dispatcher:
             if call.crowded_out <= FREE_RETRIES_WHEN_CROWDED and not call.is_hop:
                 self._recorder.retried(call, setback)
                 return False
-        if stream:
-            stream.note_break(attempt.leg)
+        stream.note_break(attempt.relay)
         self._usher.note_setback(call, setback)
         return True
 
-    async def _next_leg(self, call: Call, stream: Stream | None, backend: Backend) -> Leg | None:
+    async def _next_leg(self, call: Call, stream: Stream, backend: Backend) -> Relay | None:
         deaths = backend.deaths
         try:
             leg = None
             if await self._router.may_send(call, backend):
-                leg = await stream.next_leg(backend) if stream else Leg(lambda: call.request)
+                leg = await stream.next_leg(backend, has_begun=call.first_output_at is not None)
         except NoReplyError as error:
             if not error.local:
                 backend.report(Failure(FailureKind.UNREACHABLE, f"a question {error}"))
@@ -184,32 +181,24 @@ class Dispatcher:
         rejection = outcome.failure
         if rejection is None or rejection.kind is not FailureKind.REJECTED or call.route.task is None:
             return outcome
-        if rejection is attempt.leg.doubt and not backend.answers_canaries:
+        if attempt.relay.is_in_doubt and not backend.answers_canaries:
             return outcome
-        if rejection is not attempt.leg.doubt and backend.sidecar:
+        if not attempt.relay.is_in_doubt and backend.sidecar:
             return outcome  # The sidecar has asked already.
         was_running = attempt.events > 0 or attempt.visit().age > VALIDATION_TIME
+<<<<<<< HEAD
         patience = DOUBT_PATIENCE if rejection is attempt.leg.doubt else VERDICT_WAIT
         if await backend.rejection_was_death(rejection, was_running=was_running, patience=patience):
+=======
+        patience = DOUBT_PATIENCE if attempt.relay.is_in_doubt else VERDICT_WAIT
+        if await backend.is_behind(rejection, was_running=was_running, patience=patience):
+>>>>>>> 88d3c44 (Make the relay of a stream free of I/O)
             return Outcome(Failure(FailureKind.DEAD, rejection.detail, rejection.claims_death))
-        if rejection is attempt.leg.doubt and backend.evidence.asleep:  # Going to sleep aborts what runs.
+        if attempt.relay.is_in_doubt and backend.evidence.asleep:  # Going to sleep aborts what runs.
             return Outcome(Failure(FailureKind.ABORTED, rejection.detail))
         return outcome
 
-    def _leg_was_unfit(self, stream: Stream, backend: Backend, attempt: Attempt, outcome: Outcome) -> bool:
-        """Whether Lifeline's own request was at fault, and neither the engine nor the client."""
-        leg, failure, answer = attempt.leg, outcome.failure, outcome.answer
-        is_refusal = failure.kind is FailureKind.REJECTED if failure else answer is not None
-        if leg.method is None:
-            return is_refusal and answer is not None and stream.withdraws_fields_after(backend, answer.body)
-        mismatch = attempt.relay and attempt.relay.mismatch
-        if is_refusal and not attempt.events:
-            mismatch = MismatchError("the engine refused the request", engine_refused=True)
-        if mismatch:
-            stream.note_mismatch(backend, leg.method, mismatch)
-        return bool(mismatch)
-
-    async def _recover(self, call: Call, setback: FailedAttempt, stream: Stream | None) -> None:
+    async def _recover(self, call: Call, setback: FailedAttempt, stream: Stream) -> None:
         """Raises ProxyError if there is to be no further attempt."""
         if reason := await self._reason_to_give_up(call, setback, stream):
             await _give_up(call, reason)
@@ -217,9 +206,7 @@ class Dispatcher:
         if call.attempts >= 2:
             await setback.backend.await_verdict()
 
-    async def _reason_to_give_up(
-        self, call: Call, setback: FailedAttempt, stream: Stream | None
-    ) -> str | None:
+    async def _reason_to_give_up(self, call: Call, setback: FailedAttempt, stream: Stream) -> str | None:
         kind = setback.failure.kind
         if not call.is_safe_to_repeat:
             return "It has side effects, so it was not sent again."
@@ -243,21 +230,19 @@ class Dispatcher:
         return None
 
 
-def _may_move(call: Call, turn: Turn, stream: Stream | None, picker: Scheduler) -> bool:
+def _may_move(call: Call, turn: Turn, stream: Stream, picker: Scheduler) -> bool:
     others = [each for each in call.pool.ready() if each is not turn.backend and each not in call.unfit]
     if turn.backend.drains.keys() == {Drain.RESTART} and call.may_wait:
         others.append(turn.backend)  # It is held, and goes on at the new engine.
     if call.is_hop or call.first_output_at is None:
         has_a_way = bool(others) or picker.prefers_fallback(call, [turn.backend])
         return has_a_way and call.intent.repeatable and not call.is_hop
-    return stream is not None and any(map(stream.could_go_on_at, others))
+    return any(map(stream.could_go_on_at, others))
 
 
-def _why_not_resumed(call: Call, stream: Stream | None) -> str | None:
+def _why_not_resumed(call: Call, stream: Stream) -> str | None:
     if call.first_output_at is None:
         return None
-    if stream is None:
-        return f"The answer is incomplete. {call.why_not_resumable}"
     if call.unfit and call.unfit.issuperset(call.pool.backends):
         return "The answer is incomplete. No engine here has a safe way to resume it."
     return (why := stream.why_it_cannot_go_on()) and f"The answer is incomplete. {why}"

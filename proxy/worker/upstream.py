@@ -5,14 +5,12 @@ import errno
 import socket
 import ssl
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from time import monotonic
 from typing import Protocol, cast
 from urllib.parse import urlsplit
 
-from proxy.apis.http import CHUNK, RawHeaders, ResponseParser
+from proxy.apis.http import CHUNK, RawHeaders, Request, ResponseParser
 from proxy.config.values import authority
 from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.sockets import LOCAL_ERRNOS
@@ -22,26 +20,11 @@ IDLE_LIFETIME = 2.0  # vLLM closes an idle connection after 5 s.
 STALE_WINDOW = 5.0
 
 
-@dataclass(slots=True)
-class Request:
-    method: str
-    target: bytes
-    headers: bytes  # Whole lines, without Host and Content-Length.
-    body: bytes
-
-    def with_body(self, body: bytes) -> "Request":
-        return Request(self.method, self.target, self.headers, body)
-
-
-# Is offered each read before the parser. It returns whether that was one whole chunk, and it took it.
-Shortcut = Callable[[bytes], bool]
-
-
 class Receiver(Protocol):
-    """Gets `on_end` or `on_break` once. `on_crash` gets what any of these, or a shortcut, raises."""
+    """Gets `on_end` or `on_break` once. `on_crash` gets what any of these raises."""
 
     def on_head(self, status: int, headers: RawHeaders) -> None: ...
-    def on_body(self, data: bytes) -> Shortcut | None: ...
+    def on_body(self, data: bytes) -> None: ...
     def on_end(self, *, by_close: bool) -> None: ...
     def on_break(self, detail: str, *, stale: bool) -> None: ...
     def on_crash(self, error: Exception) -> None: ...
@@ -63,7 +46,7 @@ class Connection(asyncio.Protocol):
         self.idle_since = 0.0  # Zero until it is first reused.
         self._pool = pool
         self._receiver: Receiver | None = None
-        self._shortcut: Shortcut | None = None
+        self._is_between_chunks = False
         self._sent_at = 0.0
 
     @property
@@ -106,8 +89,13 @@ class Connection(asyncio.Protocol):
             self.close()
             return
         try:
-            if self._shortcut is None or not self._shortcut(data):
-                self._parse(data, receiver)
+            if self._is_between_chunks:
+                # Nearly every read is one whole chunk, and the parser would add a tenth to its cost.
+                body = data[data.find(b"\n") + 1 : -2]
+                if body and data == CHUNK % (len(body), body):
+                    receiver.on_body(body)
+                    return
+            self._parse(data, receiver)
         except Exception as error:  # noqa: BLE001 - the event loop would report it as a lost connection.
             receiver.on_crash(error)
 
@@ -121,12 +109,13 @@ class Connection(asyncio.Protocol):
             receiver.on_crash(error)
 
     def _parse(self, data: bytes, receiver: Receiver) -> None:
-        response, self._shortcut = self._response, None
+        response = self._response
         had_head = response.status
         body = response.feed(data)
         if not had_head and response.status:
             receiver.on_head(response.status, response.headers)
-        shortcut = receiver.on_body(body) if body and self._receiver is receiver else None
+        if body and self._receiver is receiver:
+            receiver.on_body(body)
         if self._receiver is not receiver:
             return
         if response.complete:
@@ -134,8 +123,8 @@ class Connection(asyncio.Protocol):
         elif response.malformed:
             self.close()
             receiver.on_break("the answer is not valid HTTP", stale=False)
-        elif shortcut is not None and data == CHUNK % (len(body), body):  # The parser is between chunks.
-            self._shortcut = shortcut
+        else:
+            self._is_between_chunks = bool(body) and data == CHUNK % (len(body), body)
 
     def _report_loss(self, receiver: Receiver, *, is_orderly: bool) -> None:
         response = self._response
@@ -160,7 +149,7 @@ class Connection(asyncio.Protocol):
 
     def _detach(self) -> None:
         if self._receiver is not None:
-            self._receiver = self._shortcut = None
+            self._receiver, self._is_between_chunks = None, False
             self._response.close()
 
 

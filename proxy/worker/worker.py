@@ -30,7 +30,7 @@ from proxy.worker.record.recorder import RequestRecorder
 from proxy.worker.routing.router import Router
 from proxy.worker.routing.stored import StoredResponses
 from proxy.worker.scheduler import Scheduler
-from proxy.worker.stream.stream import Resumer
+from proxy.worker.stream import Streams
 from proxy.worker.tracing.tracer import Tracer
 from proxy.worker.turn import Usher
 from proxy.worker.upstream import Upstream
@@ -45,6 +45,7 @@ class Worker:
         link: Link,
         session: aiohttp.ClientSession,
         recorder: RequestRecorder,
+        metrics: Metrics,
         logs: Logs,
         tracer: Tracer | None,
     ) -> None:
@@ -60,7 +61,7 @@ class Worker:
         )
         self._buffers = Buffers(live)
         self._upstream = Upstream(settings.retry.connect_timeout, self.descriptors)
-        resumer = Resumer(live, self._learner, client, recorder)
+        resumer = Streams(live, self._learner, client, metrics)
         usher = Usher(picker, poison, crowding)
         dispatcher = Dispatcher(live, router, usher, self._upstream, resumer, recorder, tracer)
         cors = Cors(live, directory, open_by_default=not _limits_origins(settings))

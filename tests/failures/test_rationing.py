@@ -6,6 +6,7 @@ import pytest
 
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.http import Request
 from proxy.apis.intent import read_intent
 from proxy.apis.routes import RouteTable
 from proxy.config import Live, Settings
@@ -16,7 +17,6 @@ from proxy.worker import scheduler as picking
 from proxy.worker.call import Call, FailedAttempt
 from proxy.worker.limiter import ConcurrencyLimiter
 from proxy.worker.pacer import Pacer
-from proxy.worker.upstream import Request
 from tests.harness.waiting import eventually
 
 

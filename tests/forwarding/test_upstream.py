@@ -9,9 +9,9 @@ import pytest
 import trustme
 import uvloop
 
-from proxy.apis.http import ResponseParser
+from proxy.apis.http import Request, ResponseParser
 from proxy.runtime.descriptors import Descriptors
-from proxy.worker.upstream import ConnectError, Request, Upstream
+from proxy.worker.upstream import ConnectError, Upstream
 from tests.forwarding.log_checks import assert_never_doubted
 from tests.forwarding.raw_http import CHAT, ask, encode, request
 from tests.forwarding.scripted import (

@@ -11,10 +11,10 @@ from pathlib import Path
 from tests.harness.bugs import plant
 
 PLACES = {
-    "head": "proxy.worker.stream.relay:Relay.__init__",
+    "head": "proxy.worker.attempt:Attempt.on_head",
     "parser": "proxy.apis.http:ResponseParser.on_header",
     "event": "proxy.apis.sse:EventFramer.feed",
-    "lane": "proxy.worker.stream.lane:Lane.carry",
+    "lane": "proxy.worker.stream.token_run:TokenRun.take",
     "answer": "proxy.apis.dialects:Dialect.read_body",
     "end": "proxy.worker.stream.relay:Relay.end",
     "record": "proxy.worker.stream.token_run:TokenRun.read",

@@ -1,13 +1,10 @@
 """Tokens that pass unparsed must leave the client and the record as parsing them would."""
 
-from types import SimpleNamespace
-
 from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.worker.stream.ask import Api
 from proxy.worker.stream.choices_leg import ChoicesLeg
-from proxy.worker.stream.lane import Lane
 from tests.forwarding.raw_http import chunk
 from tests.resume.token_relay import ParsingLeg, event, relay
 
@@ -49,10 +46,10 @@ def test_few_events_of_a_plain_answer_are_parsed():
     for api, field in (Api.CHAT, "content"), (Api.CHAT, "reasoning"), (Api.COMPLETIONS, "text"):
         reads = [chunk(event(api, field, f" 漢\n{number}", [number])) for number in range(1200)]
         receiver = relay(ChoicesLeg, api, {}, reads)
-        assert (receiver.result()[1].ids(), receiver.parsed, receiver.bodies) == (list(range(1200)), 3, 6)
+        assert (receiver.result()[1].ids(), receiver.parsed) == (list(range(1200)), 3)
 
 
-def test_the_lane_takes_only_the_next_whole_chunk_of_its_own_stream():
+def test_the_fast_route_takes_only_the_next_whole_chunk_of_its_own_stream():
     token = event(Api.CHAT, "content", "a", [1])
     for odd in (
         [chunk(token).replace(b"%x" % len(token), b"%x" % (len(token) + 1), 1), chunk(token)],
@@ -64,16 +61,6 @@ def test_the_lane_takes_only_the_next_whole_chunk_of_its_own_stream():
         assert (
             relay(ChoicesLeg, Api.CHAT, {}, reads).result() == relay(ParsingLeg, Api.CHAT, {}, reads).result()
         )
-
-
-def test_the_lane_counts_its_tokens_and_leaves_a_backlog_to_others():
-    token = chunk(event(Api.CHAT, "content", "a", [1]))
-    receiver = relay(ChoicesLeg, Api.CHAT, {}, [token])
-    lane = Lane(receiver.leg.run, receiver.client, SimpleNamespace())
-    assert lane.carry(token)
-    receiver.client.channel.writing_paused = True
-    assert not lane.carry(token)
-    assert (lane.carried, len(receiver.wire), receiver.result()[1].ids()) == (1, 2, [1, 1])
 
 
 def test_text_that_is_not_utf8_ends_the_record_and_not_the_stream():

@@ -1,4 +1,4 @@
-"""An engine's bytes through the real parser, lane, relay and leg, without sockets."""
+"""An engine's bytes through the real parser, relay and leg, without sockets."""
 
 import json
 from dataclasses import replace
@@ -10,13 +10,11 @@ from proxy.worker.buffers import Buffers, Share
 from proxy.worker.stream.ask import Api, Ask
 from proxy.worker.stream.choices_leg import ChoicesLeg, Plan
 from proxy.worker.stream.extras import Extras
-from proxy.worker.stream.lane import Lane
 from proxy.worker.stream.leg import Terms
 from proxy.worker.stream.methods import BEST, Mode
 from proxy.worker.stream.record import Record
 from proxy.worker.stream.relay import Relay
 from proxy.worker.upstream import Connection, Request
-from tests.forwarding.raw_http import chunk
 from tests.forwarding.scripted import STREAM_HEAD
 
 SETTINGS = Settings()
@@ -44,36 +42,24 @@ class Receiver:
     def __init__(self, kind, api, fields):
         ask = Ask(api, Request("POST", b"/", b"", json.dumps(fields).encode()))
         self.record, self.wire = Record(), []
-        self.parsed = self.bodies = 0
+        self.parsed = 0
         self.is_broken = False
         terms = Terms(self.record, Mode.AUTO, 1 << 22, 1 << 22, lambda _: None)
         self.leg = kind(ask, terms, Plan(lambda: None, BEST, Extras.choose(ask, BEST)))
-        transport = SimpleNamespace(write=self.wire.append, is_closing=lambda: False)
-        self.client = SimpleNamespace(
-            send_events=self.send,
-            channel=SimpleNamespace(transport=transport, writing_paused=False),
-            share=Share(Buffers(SimpleNamespace(settings=SETTINGS)), lambda: None),
-        )
-        call = SimpleNamespace(intent=SimpleNamespace(dialect=CHOICES), ended=False, first_output_at=None)
-        self.relay = Relay(call, self.client, self.leg, lambda: None, 1 << 22)
-
-    def send(self, data):
-        self.wire.append(chunk(data))
+        share = Share(Buffers(SimpleNamespace(settings=SETTINGS)), lambda: None)
+        self.relay = Relay(CHOICES, self.leg, share, 1 << 22)
 
     def on_head(self, status, headers):
         pass
 
     def on_body(self, data):
-        self.bodies += 1
-        if (run := self.leg.run) is not None and (token := run.take(data)) is not None:
-            self.send(token)
-            return Lane(run, self.client, SimpleNamespace()).carry
         if not self.relay.is_over:
-            self.relay.feed(data)
-            self.parsed += 1
+            run = self.leg.run
+            if sent := self.relay.feed(data):
+                self.wire.append(sent)
+            self.parsed += run is None or run is not self.leg.run
         if self.relay.is_over:
             self.leg.end_run()
-        return None
 
     def on_break(self, detail, *, stale):
         self.is_broken = True

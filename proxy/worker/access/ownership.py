@@ -13,9 +13,9 @@ from msgspec import Raw
 
 from proxy.apis.client_json import first_byte, read_fields, write_fields
 from proxy.apis.errors import Code, ProxyError
+from proxy.apis.http import Request
 from proxy.apis.nesting import UNREADABLE
 from proxy.config.credentials import Client
-from proxy.worker.upstream import Request
 
 # Not the route, since `routes.allow` can open more paths to the same store, and other spellings of these.
 _STORE_PATH = re.compile(r"(?P<store>.*?/v1/responses)(?:/(?P<id>[^/]*)(?P<action>/.*)?)?")

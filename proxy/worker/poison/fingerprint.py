@@ -4,9 +4,9 @@ import hashlib
 import re
 
 from proxy.apis.client_json import read_fields, read_value, write_value
+from proxy.apis.http import Request
 from proxy.apis.intent import is_unwieldy
 from proxy.apis.nesting import UNREADABLE
-from proxy.worker.upstream import Request
 
 _IGNORED = ("request_id", "stream", "stream_options", "return_token_ids")
 # Larger values are hashed as they came: parsing them would hold up every stream.

@@ -19,7 +19,7 @@ from proxy.worker.call import Call, FailedAttempt
 from proxy.worker.poison.strikes import Suspect, Verdict
 from proxy.worker.record.hang_ups import SilentHangUps, encounters_on_leaving, left_an_outage
 from proxy.worker.record.outcomes import failures_of, fate_of, result_of
-from proxy.worker.stream.methods import Method
+from proxy.worker.stream import Method
 
 _ROUTINE_OUTCOMES = ("ok", "client_error", "client_closed")
 _FOUND_NO_ENGINE = {

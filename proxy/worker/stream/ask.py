@@ -11,8 +11,8 @@ from msgspec import Raw
 from pydantic import BaseModel, ValidationError
 
 from proxy.apis.client_json import first_byte, read_fields, read_value, split, write_fields
+from proxy.apis.http import Request
 from proxy.apis.nesting import UNREADABLE
-from proxy.worker.upstream import Request
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 _GRAMMAR_FIELDS = (

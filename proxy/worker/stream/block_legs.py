@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from proxy.apis.dialects import Document
 from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.http import Request
 from proxy.worker.stream.ask import Ask
 from proxy.worker.stream.leg import RecordingLeg, Terms
 from proxy.worker.stream.methods import Method, Mode
 from proxy.worker.stream.transcript import Key, MismatchError
-from proxy.worker.upstream import Request
 
 _TEXT_OF_DELTA = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 _LONGEST_ID = 512

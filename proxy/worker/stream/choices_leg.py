@@ -9,6 +9,7 @@ import msgspec
 from proxy.apis import sse
 from proxy.apis.dialects import Document
 from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.http import Request
 from proxy.engine.features import Features
 from proxy.worker.stream.ask import Api, Ask
 from proxy.worker.stream.extras import Extras, hide_prompt_ids, lift_prompt_ids, prompt_ids_in
@@ -19,7 +20,6 @@ from proxy.worker.stream.record import CONTENT, ID_SIZE, IDS, LOGPROBS, REASONIN
 from proxy.worker.stream.tally import Tally
 from proxy.worker.stream.token_run import MOST_BYTES, MOST_TOKENS, TokenRun, holds_only_text
 from proxy.worker.stream.transcript import Cursor, Key, MismatchError, whole
-from proxy.worker.upstream import Request
 
 _IDENTITY = ("id", "created", "model")
 _CUT_CALL = Failure(FailureKind.REJECTED, "a tool call ends inside its arguments")

@@ -10,12 +10,12 @@ import msgspec
 from proxy.apis import sse
 from proxy.apis.dialects import Document, Meaning
 from proxy.apis.failures import Failure
+from proxy.apis.http import Request
 from proxy.worker.stream.held import HeldEvents
 from proxy.worker.stream.methods import Method, Mode
 from proxy.worker.stream.record import Record
 from proxy.worker.stream.token_run import TokenRun
 from proxy.worker.stream.transcript import Cursor, Key, MismatchError, whole
-from proxy.worker.upstream import Request
 
 # Some streams never hold text, only ids or log-probabilities.
 MAX_TEXTLESS = 32

@@ -1,109 +1,141 @@
-"""Carries one attempt's events to the client: whole events only, and when their leg lets them go."""
+"""Turns one engine's bytes into the client's: whole events only, and when their leg lets them go. No I/O."""
 
-from collections.abc import Callable
-from time import monotonic
+from typing import Protocol
 
 from proxy.apis import sse
-from proxy.apis.dialects import Meaning
+from proxy.apis.dialects import Dialect, Meaning
 from proxy.apis.failures import Failure, FailureKind, parse_object
-from proxy.worker.buffers import COUNT_EVERY
-from proxy.worker.call import Call
-from proxy.worker.downstream import Downstream
+from proxy.apis.http import Request
 from proxy.worker.stream.leg import Leg
+from proxy.worker.stream.methods import Method
 from proxy.worker.stream.transcript import MismatchError
 
+COUNT_EVERY = 8 * 1024  # Bytes from an engine. Counting each token would add to its cost.
 _UNFIT = Failure(FailureKind.ERROR, "the answer does not fit what the client has")
 
 
+class Memory(Protocol):
+    """A request's part of the bound on all that is kept of answers."""
+
+    def may_record(self) -> bool: ...
+    def set_kept(self, size: int) -> None: ...
+
+
 class Relay:
-    def __init__(
-        self, call: Call, client: Downstream, leg: Leg, on_progress: Callable[[], None], limit: int
-    ) -> None:
+    def __init__(self, dialect: Dialect, leg: Leg, memory: Memory, limit: int) -> None:
+        self.events = 0  # Those that show the engine's progress.
+        self.is_complete = False  # The end of the answer has been let go.
         self.failure: Failure | None = None
         self.mismatch: MismatchError | None = None
-        self._call = call
-        self._dialect = call.intent.dialect
-        self._client = client
-        self._share = client.share
-        self._leg = leg
-        self._on_progress = on_progress
+        self.leg = leg
+        self._dialect = dialect
+        self._memory = memory
         self._limit = limit
         self._framer = sse.EventFramer()
         self._rejection = bytearray()
         self._uncounted = COUNT_EVERY
 
     @property
+    def method(self) -> Method | None:
+        """How it takes up an earlier leg, if it does."""
+        return self.leg.method
+
+    @property
+    def has_output(self) -> bool:
+        return self.leg.has_output
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether `failure` is only a doubt: the answer claims to be whole, but may be cut short."""
+        return self.failure is not None and self.failure is self.leg.doubt
+
+    @property
+    def kept(self) -> int:
+        """Bytes in memory, without an event that has come only in part."""
+        return self.leg.memory
+
+    @property
     def is_over(self) -> bool:
-        """A rejection is read to its end, since it will probably be passed on."""
+        """Whether to hang up on the engine. A rejection is read to its end, since it may be passed on."""
         if self.failure is None:
-            return self._leg.ending is not None
+            return self.leg.ending is not None
         return self.failure.kind is not FailureKind.REJECTED
 
-    def feed(self, data: bytes) -> None:
+    def build_request(self) -> Request:
+        return self.leg.build_request()
+
+    def feed(self, data: bytes) -> bytes:
+        """Returns what the client is to get now. `is_over` implies `failure` or `is_complete`."""
+        leg = self.leg
+        if leg.run is not None and (token := leg.run.take(data)) is not None:
+            self.events += 1
+            return token
         self._uncounted += len(data)
-        is_due = self._uncounted >= COUNT_EVERY or self._leg.run is not None  # A run's tokens pass unseen.
+        is_due = self._uncounted >= COUNT_EVERY or leg.run is not None  # A run's tokens pass unseen.
         if is_due:
-            self._leg.may_record = self._share.buffers.may_record(self._share.size)
-        events = self._framer.feed(data)
-        if events:
-            if self._leg.passes_output_unread and not self.failure and self._dialect.is_plain_output(events):
-                self._on_progress()
-                self._client.send_events(events)
+            leg.may_record = self._memory.may_record()
+        ready = self._framer.feed(data)
+        if ready:
+            if leg.passes_output_unread and not self.failure and self._dialect.is_plain_output(ready):
+                self.events += 1
             else:
-                self._read(events)
+                ready = self._read(ready)
         if partial := self._framer.buffered:
-            self._leg.end_run()  # The next bytes do not begin an event.
+            leg.end_run()  # The next bytes do not begin an event.
         unread = partial + len(self._rejection)
-        if unread + self._leg.held_size > self._limit:
+        if unread + leg.held_size > self._limit:
             self.failure = Failure(FailureKind.ERROR, "events kept back outgrew limits.max_answer_buffer")
         if is_due:
             self._uncounted = COUNT_EVERY if unread else 0  # The end of an event frees all of it.
-            self._share.set_kept(unread + self._leg.memory)
+            self._memory.set_kept(unread + leg.memory)
+        return ready
 
-    def end(self) -> None:
+    def end(self) -> bytes:
         """The engine ended the body in good order, which need not mean that the answer is whole."""
+        ready = b""
         if self._framer.buffered:
             last = self._framer.feed(b"\n\n")
             data = sse.data_of(last)
             if data == b"[DONE]" or parse_object(data or b"") is not None:
-                self._read(last)
-            elif data and not self._call.ended:
+                ready = self._read(last)
+            elif data and not self.is_complete:
                 self.failure = self.failure or Failure(FailureKind.CUT, "the stream ended inside an event")
-        if self.failure or self._call.ended:
-            return
+        if self.failure or self.is_complete:
+            return ready
         if self._dialect.has_end_event:
             self.failure = Failure(FailureKind.CUT, "the stream ended without its last event")
-        else:
-            self._call.ended = True
-            self.release()
+            return ready
+        self.is_complete = True
+        return ready + self.release()
 
-    def release(self) -> None:
-        self._send(self._leg.release() + self._rejection or sse.KEEPALIVE)
+    def release(self) -> bytes:
+        """All that it has kept back, for when a rejection or a doubtful answer is to be passed on."""
+        return self.leg.release() + self._rejection or sse.KEEPALIVE
 
     def close(self) -> None:
-        del self._on_progress
+        """The engine will say no more. It brings the record up to date, and may be called again."""
+        self.leg.end_run()
 
-    def _read(self, events: bytes) -> None:
+    def _read(self, events: bytes) -> bytes:
         ready = []
         try:
-            for event in sse.split_events(events if self._leg.has_output else self._leg.lighten(events)):
+            for event in sse.split_events(events if self.leg.has_output else self.leg.lighten(events)):
                 ready.append(self._read_event(event))
                 if self.is_over:
                     break
         except MismatchError as error:
             self.failure, self.mismatch = _UNFIT, error
-        if any(ready):
-            self._send(b"".join(ready))
+        return b"".join(ready)
 
     def _read_event(self, event: bytes) -> bytes:
-        call, leg = self._call, self._leg
+        leg = self.leg
         if self.failure is not None:
             self._rejection += event
             return b""
-        if call.ended:
+        if self.is_complete:
             return event
         if leg.run is not None and (token := leg.run.take(event)) is not None:
-            self._on_progress()
+            self.events += 1
             return token
         leg.end_run()
         data = sse.data_of(event)
@@ -115,17 +147,11 @@ class Relay:
             return b""
         if data is None or meaning is Meaning.COMMENT:
             return event if leg.has_output else b""
-        if meaning is not Meaning.PRELUDE:
-            self._on_progress()
+        self.events += meaning is not Meaning.PRELUDE
         ready = leg.take(event, data, document, meaning)
         if leg.ending is not None:
-            call.ended = True
+            self.is_complete = True
             return ready + leg.release() + leg.ending
         if meaning is Meaning.END:
-            self.failure, call.ended = leg.doubt, leg.doubt is None
+            self.failure, self.is_complete = leg.doubt, leg.doubt is None
         return ready
-
-    def _send(self, events: bytes) -> None:
-        self._call.first_output_at = self._call.first_output_at or monotonic()
-        self._call.awaits_engine = False
-        self._client.send_events(events)

@@ -6,18 +6,21 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from proxy.apis.dialects import Document
-from proxy.apis.failures import EngineError, parse_object
+from proxy.apis.failures import EngineError, Failure, FailureKind, parse_object
+from proxy.apis.http import Request
+from proxy.apis.intent import Intent
 from proxy.apis.nesting import UNREADABLE
+from proxy.apis.routes import Route
 from proxy.config import Live
 from proxy.engine.client import EngineClient, NoReplyError
 from proxy.engine.features import Features
 from proxy.link.backend import Backend
-from proxy.worker.call import Call
+from proxy.runtime.metrics import Metrics
+from proxy.runtime.yielding import yield_if_large
 from proxy.worker.features import Learner
-from proxy.worker.recorder import Recorder
 from proxy.worker.stream.ask import Api, Ask
 from proxy.worker.stream.block_legs import MessagesLeg, ResponsesLeg
 from proxy.worker.stream.choices_leg import ChoicesLeg, Plan
@@ -26,8 +29,8 @@ from proxy.worker.stream.extras import Extras
 from proxy.worker.stream.leg import Leg, RecordingLeg, Terms
 from proxy.worker.stream.methods import BEST, Method, Mode, Shape, safe_methods
 from proxy.worker.stream.record import Record
+from proxy.worker.stream.relay import Memory, Relay
 from proxy.worker.stream.transcript import MismatchError
-from proxy.worker.upstream import Request
 
 # How long the asking of an engine's features may delay a new stream, and one that needs them to go on.
 FIRST_LEG_PATIENCE, RESUME_PATIENCE = 2.0, 60.0
@@ -37,33 +40,99 @@ _APIS = {api.value: api for api in Api}
 _REQUEST_ID = re.compile(rb"(?im)^(x-request-id: .*?)\r$")
 
 
-class Resumer:
-    def __init__(self, live: Live, learner: Learner, client: EngineClient, recorder: Recorder) -> None:
+class Client(Protocol):
+    """The request that a stream answers."""
+
+    @property
+    def route(self) -> Route: ...
+    @property
+    def intent(self) -> Intent: ...
+    @property
+    def resume_mode(self) -> Mode | None: ...
+
+    def authorization_for(self, backend: Backend) -> str | None: ...
+
+
+# Is told the method, the outcome, a detail, and the gap that the client saw.
+OnResume = Callable[[str, str, str, float | None], None]
+
+
+class Streams:
+    def __init__(self, live: Live, learner: Learner, client: EngineClient, metrics: Metrics) -> None:
         self.live = live
         self.learner = learner
         self.client = client
-        self.recorder = recorder
 
-    def follow(self, call: Call) -> "Stream | None":
-        """None for a stream that is passed on as it came, and cannot be resumed."""
-        api, mode = _APIS.get(call.route.label), Mode(call.resume_mode or self.live.settings.resume.mode)
-        if api is None or not call.intent.repeatable:
-            call.why_not_resumable = "Streams of this kind cannot be resumed."
+    def follow(self, client: Client, request: Request, memory: Memory, on_resume: OnResume) -> "Stream":
+        """For any request: an engine may answer with events although none were asked for."""
+        intent, settings = client.intent, self.live.settings
+        api, mode = _APIS.get(client.route.label), client.resume_mode or Mode(settings.resume.mode)
+        relay = partial(Relay, intent.dialect, memory=memory, limit=settings.limits.max_answer_buffer)
+        if not intent.stream:
+            why = "It was passed on as it came."
+        elif api is None or not intent.repeatable:
+            why = "Streams of this kind cannot be resumed."
         elif mode is Mode.OFF:
-            call.why_not_resumable = "Resuming is off."
+            why = "Resuming is off."
         else:
             with suppress(*UNREADABLE):
-                if not call.intent.is_unwieldy:
-                    return Stream(self, call, Ask(api, call.request), mode)
-            call.why_not_resumable = "Its request has too many values, or ones that Lifeline cannot read."
-        return None
+                if not intent.is_unwieldy:
+                    return _ResumableStream(self, client, Ask(api, request), mode, relay, on_resume)
+            why = "Its request has too many values, or ones that Lifeline cannot read."
+        return Stream(request, relay, why)
 
 
 class Stream:
-    def __init__(self, resumer: Resumer, call: Call, ask: Ask, mode: Mode) -> None:
+    """One that is passed on as it came, and cannot be resumed."""
+
+    def __init__(self, request: Request, relay: Callable[[Leg], Relay], why: str) -> None:
+        self._request = request
+        self._relay = relay
+        self._why = why
+
+    def why_it_cannot_go_on(self) -> str | None:
+        """Only meaningful once the client has part of the answer."""
+        return self._why
+
+    def could_go_on_at(self, backend: Backend) -> bool:
+        return False
+
+    async def next_leg(self, backend: Backend, *, has_begun: bool) -> Relay | None:
+        """None if this backend has no safe way to go on. Raises NoReplyError."""
+        request = self._request
+        return self._relay(Leg(lambda: request))
+
+    def takes_blame(
+        self, relay: Relay, backend: Backend, failure: Failure | None, body: bytes | None
+    ) -> bool:
+        """Whether Lifeline's own request was at fault. `body` is that of an answer that was no stream."""
+        return False
+
+    def note_break(self, relay: Relay) -> None:
+        """Its engine failed it."""
+
+    def note_loss(self) -> None:
+        """The client has part of the answer, and will get an error."""
+
+    def close(self) -> None:
+        pass
+
+
+class _ResumableStream(Stream):
+    def __init__(
+        self,
+        resumer: Streams,
+        call: Client,
+        ask: Ask,
+        mode: Mode,
+        relay: Callable[[Leg], Relay],
+        on_resume: OnResume,
+    ) -> None:
         self._resumer = resumer
         self._call = call
         self._ask = ask
+        self._relay = relay
+        self._on_resume = on_resume
         settings = resumer.live.settings
         max_kept, max_held = settings.resume.max_kept, settings.limits.max_answer_buffer // 2
         self._terms = Terms(Record(), mode, max_kept, max_held, self._on_first_output)
@@ -92,16 +161,32 @@ class Stream:
         engine = self._resumer.learner.known(backend) or Features()
         return self.why_it_cannot_go_on() is None and bool(self._methods(engine, backend))
 
-    async def next_leg(self, backend: Backend) -> Leg | None:
-        """None if this backend has no safe way to go on. Raises NoReplyError."""
+    async def next_leg(self, backend: Backend, *, has_begun: bool) -> Relay | None:
+        leg = await self._plan_leg(backend, has_begun)
+        return self._relay(leg) if leg else None
+
+    def takes_blame(
+        self, relay: Relay, backend: Backend, failure: Failure | None, body: bytes | None
+    ) -> bool:
+        is_refusal = failure.kind is FailureKind.REJECTED if failure else body is not None
+        if relay.method is None:
+            return is_refusal and body is not None and self.withdraws_fields_after(backend, body)
+        mismatch = relay.mismatch
+        if is_refusal and not relay.events:
+            mismatch = MismatchError("the engine refused the request", engine_refused=True)
+        if mismatch:
+            self.note_mismatch(backend, relay.method, mismatch)
+        return bool(mismatch)
+
+    async def _plan_leg(self, backend: Backend, has_begun: bool) -> Leg | None:
         self._legs += 1
-        if self._call.first_output_at is None:
+        if not has_begun:
             if self._legs > 1:
                 self._terms = replace(self._terms, record=Record())
             engine = await self._features(backend, FIRST_LEG_PATIENCE) if self._adds_fields else None
-            await self._call.give_way()
+            await yield_if_large(self._ask.request.body)
             leg = self._from_the_start(engine or Features(), None)
-            await self._call.give_way()
+            await yield_if_large(self._ask.request.body)
             return leg
         engine = await self._features(backend, RESUME_PATIENCE) or Features()
         for method in self._methods(engine, backend):
@@ -122,7 +207,8 @@ class Stream:
             self._mismatched.add(method)
         self._report(method, "refused" if error.engine_refused else "mismatch", str(error))
 
-    def note_break(self, leg: Leg) -> None:
+    def note_break(self, relay: Relay) -> None:
+        leg = relay.leg
         if leg.method is not None and not leg.has_output:
             self._report(leg.method, "interrupted")
         self._was_rewound |= isinstance(leg, RecordingLeg) and leg.holds_output
@@ -210,4 +296,4 @@ class Stream:
     def _report(
         self, method: Method | None, outcome: str, detail: str = "", gap: float | None = None
     ) -> None:
-        self._resumer.recorder.resumed(self._call, method or "none", outcome, detail, gap)
+        self._on_resume(method or "none", outcome, detail, gap)

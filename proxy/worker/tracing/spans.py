@@ -11,12 +11,12 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span, se
 
 from proxy.apis.errors import Code
 from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.http import Request
 from proxy.link.backend import Backend
 from proxy.link.incidents import Fate
 from proxy.worker.call import Call, FailedAttempt
 from proxy.worker.record.outcomes import fate_of
 from proxy.worker.tracing.export import TraceExport
-from proxy.worker.upstream import Request
 
 _Attributes = dict[str, str | int | bool]
 _SERVER_ERRORS = frozenset(code.label for code in Code if code.status >= 500)

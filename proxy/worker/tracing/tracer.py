@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from proxy.apis.failures import Failure
+from proxy.apis.http import Request
 from proxy.link.backend import Backend
 from proxy.worker.call import Call
-from proxy.worker.upstream import Request
 
 
 class Tracer(Protocol):
