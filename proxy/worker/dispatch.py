@@ -186,13 +186,8 @@ class Dispatcher:
         if not attempt.relay.is_in_doubt and backend.sidecar:
             return outcome  # The sidecar has asked already.
         was_running = attempt.events > 0 or attempt.visit().age > VALIDATION_TIME
-<<<<<<< HEAD
-        patience = DOUBT_PATIENCE if rejection is attempt.leg.doubt else VERDICT_WAIT
-        if await backend.rejection_was_death(rejection, was_running=was_running, patience=patience):
-=======
         patience = DOUBT_PATIENCE if attempt.relay.is_in_doubt else VERDICT_WAIT
-        if await backend.is_behind(rejection, was_running=was_running, patience=patience):
->>>>>>> 88d3c44 (Make the relay of a stream free of I/O)
+        if await backend.rejection_was_death(rejection, was_running=was_running, patience=patience):
             return Outcome(Failure(FailureKind.DEAD, rejection.detail, rejection.claims_death))
         if attempt.relay.is_in_doubt and backend.evidence.asleep:  # Going to sleep aborts what runs.
             return Outcome(Failure(FailureKind.ABORTED, rejection.detail))
