@@ -58,7 +58,7 @@ class ProxyError(Exception):
         return headers
 
     def fields(self, request_id: str, attempts: list[dict[str, str]]) -> dict[str, Any]:
-        """The error object, less its `type`, which each dialect spells in its own way."""
+        """The error object, less its `type`, which each codec spells in its own way."""
         return {
             "message": self.message,
             "param": None,

@@ -9,10 +9,11 @@ from msgspec import Raw
 
 from proxy.apis import conversation
 from proxy.apis.client_json import first_byte, read_fields, read_text, read_value, split, write_fields
+from proxy.apis.codec import Codec
 from proxy.apis.conversation import Conversation, Message
-from proxy.apis.dialects import RESPONSES, STORED_RESPONSES, Dialect
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.nesting import UNREADABLE
+from proxy.apis.responses import RESPONSES, STORED_RESPONSES
 from proxy.apis.routes import Route, Task
 
 _CLIENT_SIDE_TOOLS = ("function", "custom", "namespace")
@@ -27,7 +28,7 @@ _MODEL_FIELD = re.compile(_FIELD_HEAD % b"model" + rb"([^\r\n]{1,1000})\r\n")
 
 @dataclass(slots=True)
 class Intent:
-    dialect: Dialect
+    codec: Codec
     stream: bool
     repeatable: bool  # Whether sending it twice does no harm.
     model: str | None = None
@@ -88,32 +89,32 @@ def is_unwieldy(body: bytes) -> bool:
 
 
 def read_intent(route: Route, content_type: str, body: bytes) -> Intent:
-    dialect = route.dialect
+    codec = route.codec
     if not route.names_model or not body:
-        return Intent(dialect, stream=False, repeatable=route.repeatable)
+        return Intent(codec, stream=False, repeatable=route.repeatable)
     if content_type.startswith("multipart/"):
-        stream, named = dialect.streams and _STREAM_FIELD.search(body) is not None, _MODEL_FIELD.search(body)
+        stream, named = codec.streams and _STREAM_FIELD.search(body) is not None, _MODEL_FIELD.search(body)
         model = named and named[1].decode(errors="replace")
-        return Intent(dialect, stream, route.repeatable, model, is_unreadable=not _FORM.match(body))
+        return Intent(codec, stream, route.repeatable, model, is_unreadable=not _FORM.match(body))
     try:
         return _read_json(route, body)
     except UNREADABLE:
         # An engine whose stack is deeper might find side effects in it.
-        repeatable = route.repeatable and dialect is not RESPONSES
-        return Intent(dialect, stream=False, repeatable=repeatable, is_unreadable=True)
+        repeatable = route.repeatable and codec is not RESPONSES
+        return Intent(codec, stream=False, repeatable=repeatable, is_unreadable=True)
 
 
 def _read_json(route: Route, body: bytes) -> Intent:
-    dialect, is_huge = route.dialect, is_unwieldy(body)
+    codec, is_huge = route.codec, is_unwieldy(body)
     request = _decode(route, body, is_huge)
-    stream, model = dialect.streams and _is_true(request.stream), read_text(request.model)
+    stream, model = codec.streams and _is_true(request.stream), read_text(request.model)
     thread = _conversation(request) if route.task is Task.GENERATE else None
     if not isinstance(request, _ResponsesRequest):
-        return Intent(dialect, stream, route.repeatable, model, thread, None, is_huge)
+        return Intent(codec, stream, route.repeatable, model, thread, None, is_huge)
     previous = read_text(request.previous_response_id)
     if _is_true(request.background):
         return Intent(STORED_RESPONSES, stream, False, model, thread, previous, is_huge)
-    return Intent(dialect, stream, _run_on_client(request.tools), model, thread, previous, is_huge)
+    return Intent(codec, stream, _run_on_client(request.tools), model, thread, previous, is_huge)
 
 
 def with_model(body: bytes, model: str) -> bytes:
@@ -128,7 +129,7 @@ def with_model(body: bytes, model: str) -> bytes:
 
 def _decode(route: Route, body: bytes, is_huge: bool) -> _Request:
     """Messages of an odd form, or too many of them, cost a request only its conversation."""
-    is_responses = route.dialect is RESPONSES
+    is_responses = route.codec is RESPONSES
     if route.task is Task.GENERATE and not is_huge:
         try:
             return split(body, _ResponsesGeneration if is_responses else _Generation)

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from urllib.parse import unquote
 
-from proxy.apis.dialects import CHOICES, EMBEDDINGS, MESSAGES, OPAQUE, RESPONSES, STORED_RESPONSES, Dialect
+from proxy.apis.choices import CHOICES
+from proxy.apis.codec import EMBEDDINGS, OPAQUE, Codec
+from proxy.apis.messages import MESSAGES
+from proxy.apis.responses import RESPONSES, STORED_RESPONSES
 
 
 class Task(Enum):
@@ -20,7 +23,7 @@ class Task(Enum):
 @dataclass(frozen=True, slots=True)
 class Route:
     label: str  # For metrics and logs, so never the client's text.
-    dialect: Dialect = OPAQUE
+    codec: Codec = OPAQUE
     # None where the API server answers alone, which says nothing of the engine behind it.
     task: Task | None = None
     repeatable: bool = True

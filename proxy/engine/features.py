@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.apis import sse
-from proxy.apis.dialects import CHOICES
+from proxy.apis.choices import CHOICES
 from proxy.apis.failures import EngineError, Failure, FailureKind, parse_object
 from proxy.engine.client import UNAUTHORIZED, Reply
 

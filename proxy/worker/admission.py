@@ -43,12 +43,12 @@ class Admission:
         return ("", CONTROL) if is_tunnel else self._routes.resolve(head.path)
 
     def open_call(self, head: RequestHead) -> Call:
-        """Never fails, so that even a refusal has an id and the right dialect."""
+        """Never fails, so that even a refusal has an id and the right codec."""
         root, route = self.resolve(head)
         given = head.request_id
         call_id = given if given and _USABLE_ID.fullmatch(given) else self._new_id()
         outgoing = Request(head.method, head.target[len(root) :], b"", b"")
-        call = Call(call_id, route, Intent(route.dialect, stream=False, repeatable=True), outgoing, root)
+        call = Call(call_id, route, Intent(route.codec, stream=False, repeatable=True), outgoing, root)
         call.is_hop = HOP_HEADER in head.headers and self.allows_chaining
         return call
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import TypeVar
 
-from proxy.apis.dialects import RESPONSES
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import Failure, FailureKind, parse_object
 from proxy.apis.http import RawHeaders, header_value
+from proxy.apis.responses import RESPONSES
 from proxy.config import Live
 from proxy.link.lease import Lease
 from proxy.worker.call import Call, Visit
@@ -94,7 +94,7 @@ class Attempt:
         self._body: bytearray | None = bytearray()  # None once it is passed on unread.
         self._last_passed = b""
         self._deadline: asyncio.TimerHandle | None = None
-        self._opening = b"" if call.route.dialect is RESPONSES else None  # Until it has shown its id.
+        self._opening = b"" if call.route.codec is RESPONSES else None  # Until it has shown its id.
 
     @property
     def call(self) -> Call:
@@ -235,7 +235,7 @@ class Attempt:
         self._opening = None if found or len(opening) >= _ID_COMES_WITHIN else opening
 
     def _judge_answer(self, answer: Answer, by_close: bool) -> Outcome:
-        failure = self._call.intent.dialect.read_body(answer.status, answer.body)
+        failure = self._call.intent.codec.read_body(answer.status, answer.body)
         if failure is None and answer.status < 300:
             is_json = by_close and header_value(answer.headers, b"content-type").startswith(
                 b"application/json"
@@ -269,7 +269,7 @@ class Attempt:
     def _ends_in_abort(self, part: bytes) -> bool:
         """An answer that is passed on unread must not look whole either, if the engine has aborted it."""
         self._last_passed = part[-_LONGEST_SIGN:]
-        failure = self._call.intent.dialect.read_part(part) if self._status < 300 else None
+        failure = self._call.intent.codec.read_part(part) if self._status < 300 else None
         if failure is not None:
             self._settle(Outcome(failure))
         return failure is not None

@@ -10,9 +10,9 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy.apis import sse
-from proxy.apis.dialects import MESSAGES
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.http import CHUNK, RawHeaders, end_to_end, header_value, without_address
+from proxy.apis.messages import MESSAGES
 from proxy.config import Settings
 from proxy.runtime.descriptors import Descriptors
 from proxy.worker.access.cors import Cors
@@ -164,7 +164,7 @@ class Downstream:
                 out = [_relocated(header, call.backend.url) for header in out]
         if not from_engine:
             out.append(date_header())
-        if call.route.dialect is MESSAGES:
+        if call.route.codec is MESSAGES:
             out = [*end_to_end(out, _REQUEST_ID), (b"request-id", call_id)]
         if self.carries_events and not header_value(out, b"x-accel-buffering"):
             out.append((b"x-accel-buffering", b"no"))

@@ -27,7 +27,7 @@ class _Lesson:
     not_before: float = 0.0
 
 
-class Learner:
+class FeatureCache:
     def __init__(self, client: EngineClient, log: FilteringBoundLogger, *, eager: bool) -> None:
         self._eager = eager  # Whether to ask before a stream needs the answer.
         self._client = client

@@ -185,18 +185,18 @@ class Gateway:
             # Keep-alives have spent the status, so the engine's refusal goes out as an event.
             error = EngineError.in_body(answer.body)
             fields = {"message": error.message, "param": None, "code": answer.status, "request_id": call.id}
-            client.send_events(call.intent.dialect.error_event(answer.status, fields, client.last_write))
+            client.send_events(call.intent.codec.error_event(answer.status, fields, client.last_write))
             call.outcome = "client_error"
 
     def _fail(self, call: Call, client: Downstream, error: ProxyError) -> None:
         call.outcome = error.code.label
-        dialect, status = call.intent.dialect, error.code.status
+        codec, status = call.intent.codec, error.code.status
         fields = error.fields(call.id, call.attempts_so_far())
         if call.is_hop:
             fields |= fields_for_a_hop(call, error, self.report())
         if client.response is None:
-            client.answer(Answer(status, JSON, dialect.error_body(status, fields)), error.headers())
+            client.answer(Answer(status, JSON, codec.error_body(status, fields)), error.headers())
         elif client.carries_events:
-            client.send_events(dialect.error_event(status, fields, client.last_write))
+            client.send_events(codec.error_event(status, fields, client.last_write))
         elif not client.is_closed:
             client.cut()

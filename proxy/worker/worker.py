@@ -21,7 +21,7 @@ from proxy.worker.access.cors import Cors
 from proxy.worker.attempt import Attempt
 from proxy.worker.buffers import Buffers
 from proxy.worker.dispatch import Dispatcher
-from proxy.worker.features import Learner
+from proxy.worker.features import FeatureCache
 from proxy.worker.handler import Gateway
 from proxy.worker.limiter import ConcurrencyLimiter
 from proxy.worker.poison.detector import PoisonDetector
@@ -55,13 +55,13 @@ class Worker:
         self.crowding = crowding = ConcurrencyLimiter(fleet, recorder)
         self.picker = picker = Scheduler(fleet, crowding, live, router.can_fall_back)
         self.poison = poison = PoisonDetector(fleet, link.quarantine, picker, live, recorder)
-        self._learner = Learner(client, logs.log, eager=settings.resume.mode != "off")
+        self._feature_cache = FeatureCache(client, logs.log, eager=settings.resume.mode != "off")
         self.descriptors = Descriptors(
             psutil.Process().num_fds(), lambda: len(fleet.backends), partial(logs.log.warning, _CROWDED)
         )
         self._buffers = Buffers(live)
         self._upstream = Upstream(settings.retry.connect_timeout, self.descriptors)
-        resumer = Streams(live, self._learner, client, metrics)
+        resumer = Streams(live, self._feature_cache, client, metrics)
         usher = Usher(picker, poison, crowding)
         dispatcher = Dispatcher(live, router, usher, self._upstream, resumer, recorder, tracer)
         cors = Cors(live, directory, open_by_default=not _limits_origins(settings))
@@ -78,7 +78,7 @@ class Worker:
             self._buffers,
             self.descriptors,
         )
-        fleet.subscribe(self._learner.on_change)
+        fleet.subscribe(self._feature_cache.on_change)
         fleet.subscribe(self._on_change)
         fleet.subscribe_to_notices(self._on_notice)
 
@@ -154,7 +154,7 @@ class Worker:
 
     async def close(self) -> None:
         self._upstream.forget_all()
-        await self._learner.close()
+        await self._feature_cache.close()
 
     def _on_change(self, change: Change) -> None:
         if change.new is State.DEAD or change.is_planned_stop:

@@ -6,8 +6,9 @@ import anthropic
 import openai
 import pytest
 
-from proxy.apis.dialects import CHOICES, MESSAGES
+from proxy.apis.choices import CHOICES
 from proxy.apis.errors import Code, ProxyError
+from proxy.apis.messages import MESSAGES
 from tests.failures.clients import APIS, HELLO, NO_RESUME, Clients, error_of, post
 
 KEYS = {"message", "type", "param", "code", "cause", "retryable", "request_id", "incident", "attempts"}
@@ -42,7 +43,7 @@ async def raised_by(request):
 def test_the_contract_of_each_code(label, status, retryable, openai_type, anthropic_type):
     error = ProxyError(Code[label.upper()], "Why.", retry_after=900)
     fields = error.fields("id", [])
-    plain, wrapped = (json.loads(dialect.error_body(status, fields)) for dialect in (CHOICES, MESSAGES))
+    plain, wrapped = (json.loads(codec.error_body(status, fields)) for codec in (CHOICES, MESSAGES))
 
     assert (error.code.status, fields["code"], fields["retryable"]) == (status, label, retryable)
     assert plain == {"error": fields | {"type": openai_type}}

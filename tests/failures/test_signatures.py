@@ -4,8 +4,11 @@ import json
 
 import pytest
 
-from proxy.apis.dialects import CHOICES, MESSAGES, OPAQUE, RESPONSES, STORED_RESPONSES, Meaning
+from proxy.apis.choices import CHOICES
+from proxy.apis.codec import OPAQUE, Meaning
 from proxy.apis.failures import FailureKind as Kind
+from proxy.apis.messages import MESSAGES
+from proxy.apis.responses import RESPONSES, STORED_RESPONSES
 
 DEATHS = [
     "Background loop has errored already.",
@@ -33,15 +36,15 @@ def anthropic(message, kind):
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def read_body(status, body, dialect=CHOICES):
-    return dialect.read_body(status, (body if isinstance(body, str) else json.dumps(body)).encode())
+def read_body(status, body, codec=CHOICES):
+    return codec.read_body(status, (body if isinstance(body, str) else json.dumps(body)).encode())
 
 
-def read_event(document, dialect=CHOICES):
+def read_event(document, codec=CHOICES):
     data = json.dumps(document).encode()
-    meaning = dialect.read_event(data, document)
+    meaning = codec.read_event(data, document)
     if not isinstance(meaning, Meaning):
-        assert not dialect.is_plain_output(b"data: %s\n\n" % data)
+        assert not codec.is_plain_output(b"data: %s\n\n" % data)
     return getattr(meaning, "kind", meaning)
 
 
@@ -49,9 +52,9 @@ def read_event(document, dialect=CHOICES):
 def test_a_death_is_known_by_name_or_message_in_every_shape(words):
     shapes = [nested(words, 500), flat(words, 500), {"error": flat(words, 500)}, {"detail": words}]
     for shape in [*shapes, {"error": words}, anthropic(words, "api_error")]:
-        for dialect in (CHOICES, MESSAGES, RESPONSES, OPAQUE):
-            assert [read_body(status, shape, dialect).kind for status in (200, 500, 503)] == [Kind.DEAD] * 3
-            assert read_event(shape, dialect) is Kind.DEAD
+        for codec in (CHOICES, MESSAGES, RESPONSES, OPAQUE):
+            assert [read_body(status, shape, codec).kind for status in (200, 500, 503)] == [Kind.DEAD] * 3
+            assert read_event(shape, codec) is Kind.DEAD
     assert read_body(500, words).kind is Kind.DEAD
     dressed = read_body(400, flat(words, 400))
     assert (dressed.kind, dressed.claims_death) == (Kind.REJECTED, True)

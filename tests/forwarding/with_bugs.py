@@ -15,7 +15,7 @@ PLACES = {
     "parser": "proxy.apis.http:ResponseParser.on_header",
     "event": "proxy.apis.sse:EventFramer.feed",
     "lane": "proxy.worker.stream.token_run:TokenRun.take",
-    "answer": "proxy.apis.dialects:Dialect.read_body",
+    "answer": "proxy.apis.codec:Codec.read_body",
     "end": "proxy.worker.stream.relay:Relay.end",
     "record": "proxy.worker.stream.token_run:TokenRun.read",
     "unread": "proxy.link.lease:Lease.record_progress",

@@ -14,10 +14,13 @@ from aiohttp.http import HttpRequestParser
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.apis import sse
-from proxy.apis.dialects import CHOICES, EMBEDDINGS, MESSAGES, OPAQUE, RESPONSES, STORED_RESPONSES, Meaning
+from proxy.apis.choices import CHOICES
+from proxy.apis.codec import EMBEDDINGS, OPAQUE, Meaning
 from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
 from proxy.apis.http import ResponseParser, end_to_end
+from proxy.apis.messages import MESSAGES
 from proxy.apis.request_head import PlainHeads
+from proxy.apis.responses import RESPONSES, STORED_RESPONSES
 from proxy.control.engine_metrics import merge
 from proxy.control.fleet.probes import parse_stats
 from proxy.control.supervise.output import LineSplitter
@@ -34,7 +37,7 @@ from tests.forwarding.scripted import STREAM_HEAD
 from tests.resume.token_relay import ParsingLeg, relay
 from tests.resume.token_relay import event as token_event
 
-DIALECTS = (OPAQUE, CHOICES, EMBEDDINGS, MESSAGES, RESPONSES, STORED_RESPONSES)
+CODECS = (OPAQUE, CHOICES, EMBEDDINGS, MESSAGES, RESPONSES, STORED_RESPONSES)
 _OWN_WORDS = re.compile(r"[A-Za-z ,_]{1,50}(-?\d+)?")
 
 
@@ -63,14 +66,12 @@ def events(data):
         )
     if b"\r" not in data:
         assert _as_a_client_reads(sse.encode_event(data, "name")) == [data], "an encoded event reads back"
-    for dialect in DIALECTS:
+    for codec in CODECS:
         for event, payload in zip(split, found, strict=True):
-            meaning = dialect.read_event(payload, parse_object(payload or b""))
-            if dialect.is_plain_output(event) and b"\\u00" not in event:  # No engine escapes ASCII letters.
+            meaning = codec.read_event(payload, parse_object(payload or b""))
+            if codec.is_plain_output(event) and b"\\u00" not in event:  # No engine escapes ASCII letters.
                 assert not isinstance(meaning, Failure), "the shortcut hides no failure"
-                is_stray = (
-                    dialect in (MESSAGES, RESPONSES) and b"[DONE]" in event
-                )  # They have their own ends.
+                is_stray = codec in (MESSAGES, RESPONSES) and b"[DONE]" in event  # They have their own ends.
                 assert meaning is not Meaning.END or is_stray, "the shortcut hides no end"
 
 
@@ -137,8 +138,8 @@ def _documents(wire):
 
 def errors(data):
     text, document = data.decode(errors="replace"), parse_object(data)
-    for dialect in DIALECTS:
-        verdicts = {status: dialect.read_body(status, data) for status in (200, 400, 404, 500, 503)}
+    for codec in CODECS:
+        verdicts = {status: codec.read_body(status, data) for status in (200, 400, 404, 500, 503)}
         assert verdicts[500], "a 500 never passes for an answer"
         if EngineError.in_body(data).relayed is None:
             assert verdicts[404] is None, "the client's own error passes"
@@ -147,10 +148,10 @@ def errors(data):
             assert _OWN_WORDS.fullmatch(failure.detail), "a failure's detail never quotes the engine"
         if document is not None:
             compact, spaced = json.dumps(document, separators=(",", ":")), json.dumps(document, indent=1)
-            same = dialect.read_body(200, compact.encode()) == dialect.read_body(200, spaced.encode())
+            same = codec.read_body(200, compact.encode()) == codec.read_body(200, spaced.encode())
             assert same, "white space changes no verdict"
 
-        [own] = _as_a_client_reads(dialect.error_event(503, {"message": text}, data))
+        [own] = _as_a_client_reads(codec.error_event(503, {"message": text}, data))
         assert json.loads(own)["error"]["message"] == text, "any message makes one well-formed error event"
 
     echo = json.dumps({"error": {"message": f"Invalid value: {text}", "type": "BadRequestError"}}).encode()

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
-from proxy.apis.dialects import CHOICES
+from proxy.apis.choices import CHOICES
 from proxy.config import Settings
 from proxy.worker.buffers import Buffers, Share
 from proxy.worker.stream.ask import Api, Ask

@@ -6,7 +6,7 @@ import json
 import pytest
 from aiohttp import web
 
-from proxy.apis.dialects import CHOICES
+from proxy.apis.choices import CHOICES
 from proxy.apis.failures import FailureKind
 from proxy.apis.hop import read_report
 from tests.admin.client import Operator

@@ -7,7 +7,8 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
-from proxy.apis.dialects import CHOICES, EMBEDDINGS
+from proxy.apis.choices import CHOICES
+from proxy.apis.codec import EMBEDDINGS
 from proxy.apis.failures import FailureKind, parse_object
 from proxy.apis.hop import read_report
 from proxy.apis.routes import Task

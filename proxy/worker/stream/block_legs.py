@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.http import Request
 from proxy.worker.stream.ask import Ask

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from proxy.apis import sse
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.http import Request
 from proxy.engine.features import Features

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from proxy.apis.client_json import write_value
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 from proxy.engine.features import Features
 from proxy.worker.stream import redress
 from proxy.worker.stream.ask import Api, Ask

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.apis.client_json import write_value
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 from proxy.engine.features import RUNNING_USAGE, Features
 from proxy.worker.stream.ask import Api, Ask
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 from proxy.worker.stream import redress
 from proxy.worker.stream.ask import Ask
 from proxy.worker.stream.extras import prompt_ids_in

@@ -8,7 +8,7 @@ from time import monotonic
 import msgspec
 
 from proxy.apis import sse
-from proxy.apis.dialects import Document, Meaning
+from proxy.apis.codec import Document, Meaning
 from proxy.apis.failures import Failure
 from proxy.apis.http import Request
 from proxy.worker.stream.held import HeldEvents

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 from proxy.engine.features import Features
 from proxy.worker.stream.ask import Ask
 

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from proxy.apis import sse
-from proxy.apis.dialects import Dialect, Meaning
+from proxy.apis.codec import Codec, Meaning
 from proxy.apis.failures import Failure, FailureKind, parse_object
 from proxy.apis.http import Request
 from proxy.worker.stream.leg import Leg
@@ -22,13 +22,13 @@ class Memory(Protocol):
 
 
 class Relay:
-    def __init__(self, dialect: Dialect, leg: Leg, memory: Memory, limit: int) -> None:
+    def __init__(self, codec: Codec, leg: Leg, memory: Memory, limit: int) -> None:
         self.events = 0  # Those that show the engine's progress.
         self.is_complete = False  # The end of the answer has been let go.
         self.failure: Failure | None = None
         self.mismatch: MismatchError | None = None
         self.leg = leg
-        self._dialect = dialect
+        self._codec = codec
         self._memory = memory
         self._limit = limit
         self._framer = sse.EventFramer()
@@ -76,7 +76,7 @@ class Relay:
             leg.may_record = self._memory.may_record()
         ready = self._framer.feed(data)
         if ready:
-            if leg.passes_output_unread and not self.failure and self._dialect.is_plain_output(ready):
+            if leg.passes_output_unread and not self.failure and self._codec.is_plain_output(ready):
                 self.events += 1
             else:
                 ready = self._read(ready)
@@ -102,7 +102,7 @@ class Relay:
                 self.failure = self.failure or Failure(FailureKind.CUT, "the stream ended inside an event")
         if self.failure or self.is_complete:
             return ready
-        if self._dialect.has_end_event:
+        if self._codec.has_end_event:
             self.failure = Failure(FailureKind.CUT, "the stream ended without its last event")
             return ready
         self.is_complete = True
@@ -140,7 +140,7 @@ class Relay:
         leg.end_run()
         data = sse.data_of(event)
         document = parse_object(data) if data else None
-        meaning = self._dialect.read_event(data, document)
+        meaning = self._codec.read_event(data, document)
         if isinstance(meaning, Failure):
             self.failure = meaning
             self._rejection += event

@@ -8,7 +8,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 from proxy.apis.failures import EngineError, Failure, FailureKind, parse_object
 from proxy.apis.http import Request
 from proxy.apis.intent import Intent
@@ -20,7 +20,7 @@ from proxy.engine.features import Features
 from proxy.link.backend import Backend
 from proxy.runtime.metrics import Metrics
 from proxy.runtime.yielding import yield_if_large
-from proxy.worker.features import Learner
+from proxy.worker.features import FeatureCache
 from proxy.worker.stream.ask import Api, Ask
 from proxy.worker.stream.block_legs import MessagesLeg, ResponsesLeg
 from proxy.worker.stream.choices_leg import ChoicesLeg, Plan
@@ -58,16 +58,18 @@ OnResume = Callable[[str, str, str, float | None], None]
 
 
 class Streams:
-    def __init__(self, live: Live, learner: Learner, client: EngineClient, metrics: Metrics) -> None:
+    def __init__(
+        self, live: Live, feature_cache: FeatureCache, client: EngineClient, metrics: Metrics
+    ) -> None:
         self.live = live
-        self.learner = learner
+        self.feature_cache = feature_cache
         self.client = client
 
     def follow(self, client: Client, request: Request, memory: Memory, on_resume: OnResume) -> "Stream":
         """For any request: an engine may answer with events although none were asked for."""
         intent, settings = client.intent, self.live.settings
         api, mode = _APIS.get(client.route.label), client.resume_mode or Mode(settings.resume.mode)
-        relay = partial(Relay, intent.dialect, memory=memory, limit=settings.limits.max_answer_buffer)
+        relay = partial(Relay, intent.codec, memory=memory, limit=settings.limits.max_answer_buffer)
         if not intent.stream:
             why = "It was passed on as it came."
         elif api is None or not intent.repeatable:
@@ -158,7 +160,7 @@ class _ResumableStream(Stream):
         return "No way to resume it is safe. The header x-lifeline-resume: hold protects such requests."
 
     def could_go_on_at(self, backend: Backend) -> bool:
-        engine = self._resumer.learner.known(backend) or Features()
+        engine = self._resumer.feature_cache.known(backend) or Features()
         return self.why_it_cannot_go_on() is None and bool(self._methods(engine, backend))
 
     async def next_leg(self, backend: Backend, *, has_begun: bool) -> Relay | None:
@@ -226,7 +228,7 @@ class _ResumableStream(Stream):
         if "extra_forbidden" not in message or not any(f"'{name}'" in message for name in self._added):
             return False
         self._adds_fields = False
-        self._resumer.learner.forget(backend)
+        self._resumer.feature_cache.forget(backend)
         return True
 
     def _methods(self, engine: Features, backend: Backend | None = None) -> list[Method]:
@@ -236,7 +238,9 @@ class _ResumableStream(Stream):
     async def _features(self, backend: Backend, patience: float) -> Features | None:
         if not self._ask.can_be_continued:
             return None
-        return await self._resumer.learner.features(backend, self._call.authorization_for(backend), patience)
+        return await self._resumer.feature_cache.features(
+            backend, self._call.authorization_for(backend), patience
+        )
 
     def _from_the_start(self, engine: Features, method: Method | None) -> Leg:
         ask, terms = self._ask, self._terms

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 
 
 class Tally:

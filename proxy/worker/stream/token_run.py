@@ -6,7 +6,7 @@ from time import monotonic
 
 import msgspec
 
-from proxy.apis.dialects import Document
+from proxy.apis.codec import Document
 
 MOST_TOKENS = 512
 MOST_BYTES = MOST_TOKENS * 256  # What a run may hold before its record hears of it.
