@@ -33,7 +33,6 @@ from proxy.runtime.isolation import keep_running
 from proxy.runtime.listener import Listener, ListenError
 from proxy.runtime.logs import Logs
 from proxy.runtime.metrics import Metrics
-from proxy.worker.front import Front
 from proxy.worker.incoming import FromAiohttp
 from proxy.worker.record.recorder import RequestRecorder
 from proxy.worker.tracing.setup import open_tracer
@@ -72,10 +71,9 @@ class Lifeline:
         metrics.total("log_lines_dropped", "Log lines lost to a stalled reader.", lambda: logs.sink.dropped)
         metrics.total("internal_errors", "Exceptions in Lifeline's own code.", lambda: logs.internal_errors)
         logger = logs.library_logger()
-        front = Front(live, path.gateway.handle, PATHS)
         files = path.descriptors
         self.main = Listener(
-            self._handle_main_port, logger, live, lambda: live.credentials.tls, files, files.api, front
+            self._handle_main_port, logger, live, lambda: live.credentials.tls, files, files.api
         )
         admin_port = build_admin_port(self.parts, self._reconciler)
         self.admin = Listener(

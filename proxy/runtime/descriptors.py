@@ -6,6 +6,7 @@ import socket
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from time import monotonic
 from typing import Protocol
 
@@ -107,6 +108,11 @@ class Connections:
             return None
         return self.open.get(transport.get_extra_info("socket").fileno())
 
+    def hang_up_on_idle(self, timeout: float) -> None:
+        cutoff = monotonic() - timeout
+        for client in list(takewhile(lambda each: self.idle_since[each] <= cutoff, self.idle_since)):
+            client.hang_up()
+
     def longest_idle(self) -> "ClientSocket | None":
         client, since = next(iter(self.idle_since.items()), (None, 0.0))
         if client is None or monotonic() - since < IDLE_GRACE:
@@ -118,7 +124,7 @@ class Connections:
 
 
 class ClientSocket(socket.socket):
-    """It counts until the event loop lets go of it, whichever protocol reads it, and before any does."""
+    """It counts until the event loop lets go of it, from before its first byte."""
 
     __slots__ = ("_port",)
 

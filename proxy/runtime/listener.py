@@ -1,4 +1,4 @@
-"""The two listening sockets."""
+"""Serves one port with aiohttp."""
 
 import asyncio
 import errno
@@ -9,7 +9,6 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -19,16 +18,14 @@ from proxy.config import Live
 from proxy.config.values import authority
 from proxy.runtime.acceptor import Acceptor
 from proxy.runtime.descriptors import Connections, Descriptors
-from proxy.worker.front import Front, PlainConnection
-from proxy.worker.incoming import Incoming
-from proxy.worker.outbox import PIECE
+from proxy.runtime.sockets import WRITE_BUFFER
 
 BACKLOG = 4096
 MAX_HEADER = 64 * 1024
 MAX_OPEN_FILES = 1 << 20
 CLOSE_TIMEOUT = 0.5
-HANDSHAKE_TIMEOUT = 60.0
 MAX_UNSENT = 128 * 1024
+_NEVER = 1e9
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -66,92 +63,88 @@ class _NewestContext(ssl.SSLContext):
 class Listener:
     def __init__(
         self,
-        handler: Handler,
+        service: Handler | web.Application,
         logger: logging.Logger,
         live: Live,
         tls: Callable[[], ssl.SSLContext | None],
         descriptors: Descriptors,
         connections: Connections,
-        front: Front | None = None,
     ) -> None:
         self.host, self.port = "", 0
         self._live = live
         self._tls = tls
         self._descriptors = descriptors
         self._connections = connections
-        self._front = front and replace(front, handle=partial(self._handle_plain, front))
-        self._logger = logger
         self._acceptors: list[Acceptor] = []
-        # A client that leaves must stop its generation.
-        self._server = web.Server(
-            lambda request: self._while_busy(request.transport, handler(request)), handler_cancellation=True
-        )
+        self._idle_check: asyncio.TimerHandle | None = None
+        options: dict[str, Any] = {
+            "handler_cancellation": True,  # A client that leaves must stop its generation.
+            "keepalive_timeout": _NEVER,  # It is fixed at the start, and limits.idle_timeout is not.
+            "auto_decompress": False,
+            "access_log": None,
+            "logger": logger,
+            "max_line_size": MAX_HEADER,
+            "max_field_size": MAX_HEADER,
+        }
+        self._runner: web.BaseRunner
+        if isinstance(service, web.Application):
+            service.middlewares.insert(0, web.middleware(partial(self._while_busy)))
+            self._runner = web.AppRunner(service, shutdown_timeout=CLOSE_TIMEOUT, **options)
+        else:
+            server = web.Server(partial(self._while_busy, handler=service), **options)
+            self._runner = web.ServerRunner(server, shutdown_timeout=CLOSE_TIMEOUT)
 
     @property
     def url(self) -> str:
         return f"{'https' if self._tls() else 'http'}://{authority(self.host, self.port)}"
 
     async def open(self, host: str, port: int) -> None:
-        context = self._tls() and _NewestContext.of(self._tls)
         try:
             sockets = await _bind(host, port)
         except OSError as error:
             raise ListenError(host, port, error) from None
-        serve = partial(self._serve, context)
+        await self._runner.setup()
+        serve = partial(self._serve, self._tls() and _NewestContext.of(self._tls))
         for listening in sockets:  # Connections inherit these.
-            listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # The kernel would otherwise keep megabytes for each slow reader.
             with suppress(OSError):
                 listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT)
             self._acceptors.append(Acceptor(listening, self._descriptors, self._connections, serve))
         self.host, self.port = host, sockets[0].getsockname()[1]
+        self._close_idle_connections()
 
     async def close(self) -> None:
         while self._acceptors:
             self._acceptors.pop().close()
-        self._server.pre_shutdown()
-        if self._front is not None:
-            await self._front.close(CLOSE_TIMEOUT)
-        await self._server.shutdown(CLOSE_TIMEOUT)
+        if self._idle_check is not None:
+            self._idle_check.cancel()
+            await self._runner.cleanup()
 
     async def _serve(self, context: ssl.SSLContext | None, client: socket.socket) -> None:
-        patience = min(HANDSHAKE_TIMEOUT, self._live.settings.limits.idle_timeout) if context else None
+        assert self._runner.server is not None
         transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
-            self._accept if self._front is None else partial(PlainConnection, self._front, self._accept),
-            client,
-            ssl=context,
-            ssl_handshake_timeout=patience,
+            self._runner.server, client, ssl=context
         )
-        if context and not transport.is_closing():  # TLS would keep eight times as much as TCP does.
-            transport.set_write_buffer_limits(PIECE)
+        if not transport.is_closing():  # TLS would keep eight times as much as TCP does.
+            transport.set_write_buffer_limits(WRITE_BUFFER)
 
-    def _handle_plain(self, front: Front, request: Incoming) -> Awaitable[web.StreamResponse]:
-        return self._while_busy(request.channel.transport, front.handle(request))
-
-    async def _while_busy(
-        self, transport: asyncio.Transport | None, handling: Awaitable[web.StreamResponse]
-    ) -> web.StreamResponse:
-        client = self._connections.find(transport)
+    async def _while_busy(self, request: Any, handler: Handler) -> web.StreamResponse:
+        client = self._connections.find(request.transport)
         if client is None:
-            return await handling
+            return await handler(request)
         client.set_idle(False)
         try:
-            return await handling
+            return await handler(request)
         finally:
             client.set_idle(True)
 
-    def _accept(self) -> asyncio.Protocol:
-        return web.RequestHandler(
-            self._server,
-            loop=asyncio.get_running_loop(),
-            keepalive_timeout=self._live.settings.limits.idle_timeout,  # It covers slow headers too.
-            auto_decompress=False,
-            access_log=None,  # type: ignore[arg-type]
-            logger=self._logger,
-            max_line_size=MAX_HEADER,
-            max_field_size=MAX_HEADER,
-        )
+    def _close_idle_connections(self) -> None:
+        """A connection is idle until a request's head is whole, so this covers slow handshakes and heads."""
+        timeout = self._live.settings.limits.idle_timeout
+        delay = min(timeout / 10, 1)
+        self._idle_check = asyncio.get_running_loop().call_later(delay, self._close_idle_connections)
+        self._connections.hang_up_on_idle(timeout)
 
 
 async def _bind(host: str, port: int) -> list[socket.socket]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 # Lifeline's own machine is short of something, which says nothing of the other end.
 LOCAL_ERRNOS = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
+WRITE_BUFFER = 64 * 1024  # Of a client's transport. With more in it, the client is behind.
 # Linux's SIOCOUTQ and SIOCOUTQNSD.
 _UNACKNOWLEDGED, _UNSENT = 0x5411, 0x894B
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's tcp_info, as milliseconds ago.
