@@ -1,6 +1,6 @@
 """Finds the admin port that a command is meant for, and the token and certificates that it needs."""
 
-import codecs
+import json
 import os
 import ssl
 from dataclasses import dataclass, field, replace
@@ -150,8 +150,7 @@ def _read_token(path: Path) -> str:
             data = file.read(MAX_TOKEN_FILE)
     except OSError as error:
         raise CommandError(f"cannot read the token in {path}: {error.strerror}", Exit.USAGE) from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return _only_token(data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace"), str(path))
+    return _only_token(data.decode(json.detect_encoding(data), errors="replace"), str(path))
 
 
 def _only_token(text: str, source: str) -> str:

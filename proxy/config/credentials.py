@@ -1,7 +1,7 @@
 """The keys and certificates that the settings point to, read from their files and variables."""
 
-import codecs
 import hashlib
+import json
 import os
 import ssl
 from collections.abc import Mapping
@@ -160,8 +160,7 @@ def _keys_in_file(path: Path, place: str) -> list[str]:
     try:
         with _regular(path, place).open("rb") as file:
             data = file.read(MAX_KEY_FILE + 1)
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data[:MAX_KEY_FILE].decode("utf-16" if is_wide else "utf-8-sig")
+        text = data[:MAX_KEY_FILE].decode(json.detect_encoding(data))
     except OSError as error:
         kind = _NoKeyError if isinstance(error, FileNotFoundError) else ConfigError
         raise kind(f"{place}: cannot read {path}: {error.strerror}") from None

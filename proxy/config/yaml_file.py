@@ -1,6 +1,6 @@
 """Reads a YAML file as text values, and remembers the line of each key."""
 
-import codecs
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -75,13 +75,14 @@ class YamlFile:
         return ConfigError(f"{self.path}:{node.start_mark.line + 1}: {reason}")
 
 
-def read_yaml(path: Path, *, is_own: bool = False) -> YamlFile:
-    """libyaml is ten times as fast, but its errors say less, so it reads only Lifeline's own files."""
-    loader = yaml.CSafeLoader if is_own and yaml.__with_libyaml__ else yaml.SafeLoader
+def read_yaml(path: Path) -> YamlFile:
+    """Raises ConfigError."""
     file = YamlFile(path)
-    text = _read_text(path)
     with yaml_errors(path):
-        documents = [node for node in yaml.compose_all(text, Loader=loader) if node.tag != _NULL]
+        data = read_bytes(path)
+        # Text copied from a web page is often indented with no-break spaces.
+        text = data.decode(json.detect_encoding(data)).replace("\N{NO-BREAK SPACE}", " ")
+        documents = [node for node in yaml.compose_all(text, Loader=yaml.SafeLoader) if node.tag != _NULL]
     if len(documents) > 1:
         raise file._error(documents[1], "a second YAML document starts here; keep one")
     if documents:
@@ -91,31 +92,25 @@ def read_yaml(path: Path, *, is_own: bool = False) -> YamlFile:
     return file
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as handle:
-            raw = handle.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
+def read_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: larger than 1 MiB, so not a settings file")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
-    # Text copied from a web page is often indented with no-break spaces.
-    return text.replace("\N{NO-BREAK SPACE}", " ")
+    return data
 
 
 @contextmanager
 def yaml_errors(path: Path) -> Iterator[None]:
-    """Turns the parser's errors into ConfigError."""
+    """Turns what reading and parsing raise into ConfigError. It quotes no line, since one may hold a key."""
     try:
         yield
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
     except yaml.MarkedYAMLError as error:
-        # The parser's own message quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = str(error.problem)
         reason = next((advice for sign, advice in _ADVICE.items() if sign in problem), problem)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import yaml
 from pydantic import ValidationError
 
 from proxy.config.problems import ConfigError, explain, key_name
@@ -38,15 +39,21 @@ class Catalogue(Mapping[str, Cause]):
 
 def load_catalogue(extra: Sequence[Path] = ()) -> Catalogue:
     """A later file's new entries go first, and an entry with a known id replaces that one in place."""
-    causes = _read(_BUILT_IN)
+    causes = _read_built_in()
     for path in extra:
         own = _read(path)
         causes = {key: cause for key, cause in own.items() if key not in causes} | causes | own
     return Catalogue(causes)
 
 
+def _read_built_in() -> dict[str, Cause]:
+    """Every start reads it, and it needs no line numbers, so libyaml does: 2 ms and not 50."""
+    entries = yaml.load(_BUILT_IN.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    return {cause_id: Cause.model_validate(entry) for cause_id, entry in entries.items()}
+
+
 def _read(path: Path) -> dict[str, Cause]:
-    file = read_yaml(path, is_own=path == _BUILT_IN)
+    file = read_yaml(path)
     causes, problems = {}, []
     for cause_id, entry in file.values.items():
         name = key_name(cause_id)

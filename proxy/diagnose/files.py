@@ -1,6 +1,9 @@
 """Turns a saved log into lines, whatever its compression, encoding and line ends."""
 
 import codecs
+import gzip
+import io
+import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -30,53 +33,32 @@ class UnreadableLog(Exception):
 
 
 def read_lines(stream: BinaryIO) -> Iterator[str]:
-    blocks: Iterator[bytes] = iter(lambda: stream.read(_BLOCK), b"")
+    blocks = _read_blocks(stream)
     first = next(blocks, b"")
-    if first.startswith(_GZIP):
-        blocks = _gunzip(chain([first], blocks))
-        first = next(blocks, b"")
     for magic, name in _OTHER_FORMATS.items():
         if first.startswith(magic):
             raise UnreadableLog(f"it is {name}; pipe its text into `lifeline diagnose -`")
-    texts = codecs.iterdecode(chain([first], blocks), _encoding(first), errors="replace")
-    return chain.from_iterable(_split(texts))
+    # Zeros at the start are a Docker frame, or what `copytruncate` leaves, and no sign of UTF-32.
+    encoding = "utf-8" if first[1:4] == bytes(3) else json.detect_encoding(first)
+    return chain.from_iterable(_split(codecs.iterdecode(chain([first], blocks), encoding, errors="replace")))
 
 
-def _gunzip(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Unlike the gzip module, this gives all that a cut file holds."""
-    inflater = zlib.decompressobj(wbits=31)
-    for block in blocks:
-        while block:
-            if inflater.eof:  # Another member follows, or padding.
-                if not block.startswith(_GZIP[: len(block)]):
-                    return
-                inflater = zlib.decompressobj(wbits=31)
-            try:
-                if data := inflater.decompress(block, _BLOCK):
-                    yield data
-            except zlib.error:
-                raise UnreadableLog("its gzip data is damaged") from None
-            block = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-    yield inflater.flush()
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, as after `tail`: ASCII in UTF-16 has a zero in every other byte.
-    sample = start[:4096]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if abs(even - odd) > len(sample) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+def _read_blocks(stream: BinaryIO) -> Iterator[bytes]:
+    buffered = io.BufferedReader(stream, _BLOCK)  # type: ignore[type-var]
+    try:
+        with gzip.open(buffered) if buffered.peek().startswith(_GZIP) else buffered as file:
+            # Not `read`, which drops what it has when a file turns out to be cut short.
+            yield from iter(lambda: file.read1(_BLOCK), b"")
+    except EOFError:
+        return
+    except (gzip.BadGzipFile, zlib.error):
+        raise UnreadableLog("its gzip data is damaged") from None
 
 
 def _split(texts: Iterable[str]) -> Iterator[list[str]]:
     rest = ""
     for text in texts:
-        if "\x00" in text:  # Also what `copytruncate` leaves at the start of a file.
+        if "\x00" in text:
             text = _DOCKER_FRAME.sub("", text).replace("\x00", "")
         text = rest + text
         if "\x1b" in text:  # Cheaper here than for each line.

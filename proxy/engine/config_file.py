@@ -1,4 +1,4 @@
-"""The file that `vllm serve --config` names, read by vLLM's rules and not by those of Lifeline's own."""
+"""The file that `vllm serve --config` names, read as vLLM reads it: with PyYAML, and only as UTF-8."""
 
 import os
 from collections import Counter
@@ -10,7 +10,7 @@ import yaml
 
 from proxy.config import ConfigError
 from proxy.config.problems import key_name
-from proxy.config.yaml_file import MAX_BYTES, yaml_errors
+from proxy.config.yaml_file import read_bytes, yaml_errors
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,15 +38,8 @@ def read_vllm_file(path: Path) -> VllmFile:
 def _parse(path: Path) -> tuple[dict[Any, Any], list[str]]:
     if path.suffix not in (".yaml", ".yml"):
         raise ConfigError(f"{path}: vLLM reads only a file whose name ends in .yaml or .yml")
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ConfigError(f"{path}: larger than 1 MiB, so not a settings file")
-        text = path.read_text(encoding="utf-8")
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path}: not UTF-8 text; save the file as UTF-8") from None
     with yaml_errors(path):
+        text = read_bytes(path).decode()
         root = yaml.compose(text, yaml.SafeLoader)
         try:
             values = yaml.safe_load(text)
