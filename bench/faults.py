@@ -53,7 +53,7 @@ async def run_scenario(stage, fault, era):
     async with load.running(CLIENTS, ramp=TOKENS * TOKEN_DELAY):
         await asyncio.sleep(BEFORE)
         options = {"after_tokens": 10} if fault in ("cut", "abort-request", "error") else {}
-        await proxy.simulator("replica-0").fault(fault, **options)
+        await proxy.fault("replica-0", fault, **options)
         await asyncio.sleep(AFTER)
     for answer in load.answers:
         if answer.failure:

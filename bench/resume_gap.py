@@ -35,9 +35,9 @@ async def one_round(stage, proxy, streams):
     await proxy.await_state("ready")
     await asyncio.sleep(0.3)
     own_time = statistics.median(
-        [await first_token_time(stage, proxy.simulator("replica-1")) for _ in range(5)]
+        [await first_token_time(stage, await proxy.simulator("replica-1")) for _ in range(5)]
     )
-    victim, timelines = proxy.engine("replica-0")["pid"], []
+    victim, timelines = await proxy.engine_pid("replica-0"), []
 
     async def listen():
         times = []

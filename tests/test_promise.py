@@ -10,7 +10,7 @@ async def test_the_only_engine_is_killed_and_the_next_request_succeeds(stage):
     proxy = await stage.run()
     chat = stage.openai(proxy).chat.completions
     before = await chat.create(**HELLO)
-    first_pid = proxy.engine("replica-0")["pid"]
+    first_pid = await proxy.engine_pid("replica-0")
 
     os.kill(first_pid, signal.SIGKILL)
     after = await chat.create(**HELLO)

@@ -76,12 +76,21 @@ async def test_keys_come_from_files_and_variables_and_each_engine_gets_its_own(s
     lost = await error_of(await post(proxy, headers=bearer("old-team-key")))
     incident = await proxy.await_incident(lambda found: found["requests"]["lost"])
     assert incident["requests"]["lost_by_key"] == {"José <j@example.com>": 1}
-    assert {line.get("key") for line in proxy.logs("request")} == {"José <j@example.com>", "batch", None}
+    assert {line.get("key") for line in await proxy.logs("request")} == {
+        "José <j@example.com>",
+        "batch",
+        None,
+    }
 
     check = stage.spawn([*LIFELINE, "check", "-c", str(proxy.settings_path), "--show"], env=env, fork=True)
     assert await check.await_exit() == 0
     async with stage.http.get(f"{proxy.admin_url}/metrics") as scrape:
-        shown = [proxy.output, check.output, json.dumps([lost, proxy.incidents()]), await scrape.text()]
+        shown = [
+            await proxy.log_text(),
+            check.output,
+            json.dumps([lost, incident, proxy.saved_incidents()]),
+            await scrape.text(),
+        ]
     for secret in ("team-key", "client-key", "engine-key"):
         assert secret not in "".join(shown)
 

@@ -8,7 +8,6 @@ import pytest
 from openapi_spec_validator import validate
 
 from tests.admin.client import Operator
-from tests.forwarding.log_checks import flush_log
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
 from tests.poison.cast import POISON, fragile, post
@@ -40,7 +39,7 @@ async def test_every_operation_answers_as_described(stage):
 
         for path in ("/pause", "/backends/replica-0/drain", "/backends/replica-0/undrain", "/reload"):
             await operator.post(path)
-        os.kill(proxy.engine("replica-1")["pid"], signal.SIGTERM)
+        os.kill(await proxy.engine_pid("replica-1"), signal.SIGTERM)
         await operator.await_backend("replica-1", lambda backend: backend["state"] == "dead")
         await operator.post("/backends/replica-1/reset")
         await operator.post("/resume")
@@ -62,14 +61,13 @@ async def test_every_operation_answers_as_described(stage):
     assert {action for action, _, _ in actions} == {
         name for name in operations if not name.startswith(("get_", "list_"))
     }
-    await eventually(lambda: len(proxy.logs("admin action")) == len(actions))
-    logged = proxy.logs("admin action")
+    logged = await proxy.logs("admin action")
     assert [(line["action"], line["target"], line["outcome"]) for line in logged] == actions
     assert {line["peer"] for line in logged} == {"127.0.0.1"}
     assert {older["id"], newer["id"]} <= {incident["id"] for incident in heard["incident"]}
     moves = [(each["previous"], each["state"]) for each in heard["state"] if each["backend"] == "replica-0"]
     assert {("ready", "draining"), ("draining", "ready"), ("dead", "restarting")} <= set(moves)
-    assert [line for line in proxy.output.splitlines() if not line.startswith("{")] == []
+    assert [line for line in (await proxy.log_text()).splitlines() if not line.startswith("{")] == []
 
 
 async def test_status_says_what_died_why_who_noticed_and_what_to_do(stage):
@@ -80,13 +78,15 @@ async def test_status_says_what_died_why_who_noticed_and_what_to_do(stage):
     status = await operator.get("/status")
     assert (status["condition"], status["summary"]) == ("ok", "2 of 2 backends ready. No request was lost.")
     assert status["backends"][0]["models"] == ["simulated"]
-    assert status["backends"][0]["pid"] == proxy.engine("replica-0")["pid"]
+    assert (
+        status["backends"][0]["pid"] == (await proxy.logged("engine started", backend="replica-0"))[-1]["pid"]
+    )
 
     await operator.post("/pause")
     assert await proxy.metric("lifeline_restarts_paused") == 1
     await operator.post("/backends/replica-1/drain")
     cause = f"RuntimeError: CUDA error: an illegal memory access was encountered. Bearer {KEY}"
-    await proxy.simulator("replica-0").fault("die", after_tokens=10, cause=cause)
+    await proxy.fault("replica-0", "die", after_tokens=10, cause=cause)
 
     async def undrain(events):
         if events == 1:
@@ -111,8 +111,8 @@ async def test_status_says_what_died_why_who_noticed_and_what_to_do(stage):
     assert (await post(stage, proxy, chat("Hi")))[0] == 503  # Nothing is held for a paused restart.
     status = await operator.get("/status")
     assert (status["condition"], status["requests"]["refused"]) == ("down", 1)
-    await eventually(lambda: proxy.logs("the engine is not restarted while restarts are paused"))
-    assert len(proxy.logs("engine started")) == 2
+    await proxy.logged("the engine is not restarted while restarts are paused")
+    assert len(await proxy.logs("engine started")) == 2
 
     await operator.post("/resume")
     back = await operator.await_backend("replica-0", lambda backend: backend["state"] == "ready")
@@ -143,5 +143,4 @@ async def test_bad_input_is_refused_with_a_reason(stage):
     async with stage.http.get(f"{proxy.url}/admin/v1/status") as response:
         assert (response.status, (await response.json())["error"]["code"]) == (404, "route_not_found")
     assert await proxy.states() == {"backend-0": "ready"}
-    await flush_log(proxy)
-    assert {line["outcome"] for line in proxy.logs("admin action")} == {"refused"}
+    assert {line["outcome"] for line in await proxy.logs("admin action")} == {"refused"}

@@ -54,9 +54,8 @@ async def test_a_night_on_call(stage, start, lifeline, shared):
     assert "No backend has that name" in await lifeline("undrain", "../pause", code=1)
 
     await lifeline("pause")
-    await proxy.simulator("replica-0").fault("die", cause=f"RuntimeError: CUDA out of memory. {HOSTILE}")
-    await eventually(lambda: proxy.logs("incident"))
-    [incident] = proxy.logs("incident")
+    await proxy.fault("replica-0", "die", cause=f"RuntimeError: CUDA out of memory. {HOSTILE}")
+    [incident] = await proxy.logged("incident")
     status, story = await lifeline("status", "--check", code=1), await lifeline("incidents", "last")
     assert re.search(r"^replica-0 +dead +\d+s +0 +\[bold\]m\[/\] .* forged", status, re.MULTILINE)
     for fact in (incident["title"], incident["remedy"], incident["incident"], "0 lost"):
@@ -86,13 +85,13 @@ async def test_a_night_on_call(stage, start, lifeline, shared):
 @pytest.mark.usefixtures("forked_engines")
 async def test_a_start_shows_its_phase_and_the_time_that_an_earlier_lifeline_saw(stage, lifeline, shared):
     first = await stage.run("--startup-delay", 0.5, **shared)
-    phases = [line["phase"] for line in first.logs("loading")]
+    phases = [line["phase"] for line in await first.logs("loading")]
     assert [phase for phase in phases if phase != "launching"][:3] == [
         "loading_weights",
         "profiling",
         "compiling",
     ]
-    assert not any("expected_seconds" in line for line in first.logs("loading"))
+    assert not any("expected_seconds" in line for line in await first.logs("loading"))
     [record] = await eventually(lambda: list(stage.directory.glob("state/start-times/*.json")))
     [took] = json.loads(record.read_text())["seconds"]
     assert took > 0.5
@@ -100,7 +99,7 @@ async def test_a_start_shows_its_phase_and_the_time_that_an_earlier_lifeline_saw
     first.kill()  # Its note stays behind.
 
     second = await stage.run("--startup-delay", 0.5, ready=False, **shared)
-    await eventually(lambda: any(line.get("expected_seconds") == 100 for line in second.logs("loading")))
+    await second.logged("loading", expected_seconds=100)
     await second.await_state("ready")
     assert re.search(r"replica-0: [a-zA-Z ]+[ %\d]*, \d+s of about \d+", await lifeline("restart"))
     assert "still under way" in await lifeline("restart", "--max-wait", 0, code=5)

@@ -7,8 +7,6 @@ import pytest
 
 from proxy.control.admin.events import MAX_BACKLOG, MAX_READERS, Events
 from proxy.control.admin.replies import RefusalError
-from tests.forwarding.log_checks import flush_log
-from tests.harness.waiting import eventually
 
 STATUS, PAUSE, EVENTS = "/admin/v1/status", "/admin/v1/pause", "/admin/v1/events"
 TOKEN = "first-admin-token"
@@ -50,9 +48,8 @@ async def test_other_origins_are_kept_out_and_tunnels_are_not(stage):
     assert await ask(proxy, PAUSE, {"Referer": "https://other.invalid/form"}) == 403
     assert await ask(proxy, PAUSE, foreign[0] | {"Access-Control-Request-Method": "POST"}, "OPTIONS") == 403
     assert await proxy.metric("lifeline_restarts_paused") == 0
-    await flush_log(proxy)
-    assert proxy.logs("admin action") == []
-    assert proxy.logs("admin request denied")[0]["path"] == PAUSE
+    assert await proxy.logs("admin action") == []
+    assert (await proxy.logs("admin request denied"))[0]["path"] == PAUSE
 
     for host in ("localhost:9999", "LOCALHOST", "[::1]:9999", "192.0.2.1:2222", "lifeline.localhost:1"):
         for headers in ({"Host": host}, {"Host": host, "Origin": f"http://{host}"}):
@@ -64,7 +61,7 @@ async def test_off_loopback_with_no_token_only_metrics_and_liveness_are_served(s
     assert [await ask(proxy, path) for path in ("/metrics", "/livez")] == [200] * 2
     for path in (STATUS, PAUSE, "/", "/health", "/readyz", "/admin/v1/openapi.json"):
         assert await ask(proxy, path) == await ask(proxy, path, bearer("")) == 403
-    assert "LIFELINE_ADMIN_TOKEN" in proxy.output
+    await proxy.await_output("LIFELINE_ADMIN_TOKEN")
 
 
 @pytest.mark.parametrize(("host", "probes"), [("0.0.0.0", 401), ("127.0.0.1", 200)])
@@ -72,7 +69,7 @@ async def test_a_token_is_needed_once_it_is_set_and_can_be_changed(stage, tmp_pa
     (file := tmp_path / "token").write_text(f"{TOKEN}\n")
     engine = await stage.simulator()
     proxy = await stage.serve(engine, admin_host=host, admin_token_file=str(file), ready=False)
-    await eventually(lambda: proxy.logs("backend ready"))
+    await proxy.logged("backend ready")
     assert [await ask(proxy, path) for path in ("/metrics", "/livez", "/readyz")] == [200, 200, probes]
     for wrong in ({}, bearer(""), bearer(TOKEN[:-1]), bearer("é"), {"Authorization": f"Basic {TOKEN}"}):
         assert [await ask(proxy, path, wrong) for path in (STATUS, PAUSE, EVENTS, "/x")] == [401] * 4
@@ -85,7 +82,7 @@ async def test_a_token_is_needed_once_it_is_set_and_can_be_changed(stage, tmp_pa
         with pytest.raises(aiohttp.ClientError):
             await asyncio.wait_for(stream.read(), 30)
     assert [await ask(proxy, STATUS, bearer(token)) for token in (TOKEN, "second-admin-token")] == [401, 200]
-    assert "admin-token" not in proxy.output
+    assert "admin-token" not in await proxy.log_text()
 
 
 async def test_readers_of_events_are_bounded_and_a_slow_one_is_dropped(aiohttp_raw_server, http):

@@ -41,7 +41,7 @@ async def assert_nothing_died(proxy, operator):
     assert (await operator.get("/incidents"))["incidents"] == []
     for name in ("engine_deaths", "engine_failed_starts", "suspects"):
         assert await proxy.metric(f"lifeline_{name}_total") == 0
-    assert proxy.logs("backend dead") == proxy.logs("incident") == []
+    assert await proxy.logs("backend dead") == await proxy.logs("incident") == []
 
 
 async def test_a_drain_lets_streams_finish_or_moves_them_at_its_deadline(stage):
@@ -65,7 +65,7 @@ async def test_a_drain_lets_streams_finish_or_moves_them_at_its_deadline(stage):
     await operator.post("/backends/backend-1/drain")
     assert await moved == await unmovable == unbroken
     assert (await first.stat("requests"), await second.stat("disconnects")) == (2, 1)
-    assert proxy.history("backend-1") == ["ready"]
+    assert await proxy.history("backend-1") == ["ready"]
     await assert_nothing_died(proxy, operator)
 
 
@@ -76,7 +76,7 @@ async def test_restarting_all_loses_no_request(stage, replicas):
     await proxy.await_features(replicas)
     operator, names = Operator(proxy), [f"replica-{index}" for index in range(replicas)]
     unbroken = await hear(stage.http, proxy, CHAT, LONG)
-    before = [proxy.engine(name)["pid"] for name in names]
+    before = [await proxy.engine_pid(name) for name in names]
     bystanders, stream = Bystanders(stage, proxy, 2), await begin(stage, proxy, LONG)
 
     # The client hangs up as soon as it has asked.
@@ -93,10 +93,10 @@ async def test_restarting_all_loses_no_request(stage, replicas):
     assert await stream == unbroken
     await bystanders.stop()
     assert [restart["state"], *(step["state"] for step in restart["steps"])] == ["done"] * (1 + replicas)
-    await eventually(lambda: proxy.logs("operator's restart ended"))
-    changes = [(line["backend"], line["state"]) for line in proxy.logs() if "state" in line]
+    await proxy.logged("operator's restart ended")
+    changes = [(line["backend"], line["state"]) for line in await proxy.logs() if "state" in line]
     assert changes[replicas:] == [(name, state) for name in names for state in PLANNED]
-    assert not set(before) & {proxy.engine(name)["pid"] for name in names}
+    assert not set(before) & {await proxy.engine_pid(name) for name in names}
     assert await proxy.metric("lifeline_resumes_total", outcome="ok") >= 1
     await assert_nothing_died(proxy, operator)
 
@@ -123,7 +123,7 @@ async def test_a_replacement_that_fails_stops_the_restart_until_it_is_reset(stag
     failed = await operator.await_backend("replica-0", lambda backend: backend["state"] == "failed")
     assert (failed["drains"], failed["actions"]) == ([], ["drain", "restart", "reset"])
     assert "`lifeline reset replica-0`" in failed["advice"]
-    assert proxy.history("replica-1") == ["ready"]
+    assert await proxy.history("replica-1") == ["ready"]
 
     await operator.post("/pause")  # An operator's order still counts.
     assert (await operator.restart("replica-0"))["state"] == "failed"
@@ -148,11 +148,11 @@ async def test_restarting_all_stops_if_a_new_engine_dies(stage):
     await operator.post("/backends/replica-0/undrain")
     restart = await operator.post("/restarts")
     await operator.await_restart(restart, lambda restart: restart["steps"][1]["state"] == "draining")
-    await proxy.simulator("replica-0").fault("crash")
-    await eventually(lambda: proxy.logs("backend dead"))
+    await proxy.fault("replica-0", "crash")
+    await proxy.logged("backend dead")
     stream.cancel()
     assert "the new engine of replica-0 has died" in (await operator.await_restart(restart))["detail"]
-    assert proxy.history("replica-1") == ["ready"]
+    assert await proxy.history("replica-1") == ["ready"]
     await proxy.await_state("ready")
 
 
@@ -165,7 +165,10 @@ async def test_restarting_all_leaves_the_only_replica_that_serves(stage):
         ("replica-1", "done"),
         ("replica-0", "failed"),
     ]
-    assert ("replica-1 is drained" in restart["detail"], proxy.history("replica-0")) == (True, ["ready"])
+    assert ("replica-1 is drained" in restart["detail"], await proxy.history("replica-0")) == (
+        True,
+        ["ready"],
+    )
     assert (await operator.restart("replica-0"))["state"] == "done"
 
 
@@ -181,10 +184,11 @@ async def test_a_restart_that_would_lose_a_request_needs_force(stage):
     await operator.call("DELETE", f"/restarts/{restart['id']}")
     assert await proxy.states() == {"replica-0": "ready"}
 
-    start_time = json.loads(next(proxy.state_home.rglob("start-times/*.json")).read_text())["seconds"][0]
+    [record] = await eventually(lambda: list(proxy.state_home.rglob("start-times/*.json")))
+    start_time = json.loads(record.read_text())["seconds"][0]
     await operator.reload(hold={"timeout": start_time + 1})
     assert "1 request on it could neither finish nor move" in (await operator.restart("replica-0"))["detail"]
-    assert (await proxy.states(), proxy.history("replica-0")) == ({"replica-0": "ready"}, ["ready"])
+    assert (await proxy.states(), await proxy.history("replica-0")) == ({"replica-0": "ready"}, ["ready"])
     assert not stream.done()
 
     assert (await operator.restart("replica-0", timeout=0, force=True))["state"] == "done"
@@ -219,7 +223,7 @@ async def test_a_driver_that_returns_early_is_waited_for(stage):
             return await undriven.stat("connections") > probes + 2
 
         await eventually(has_been_probed_again)
-        assert proxy.history("backend-0") == ["ready", "restarting"]
+        assert await proxy.history("backend-0") == ["ready", "restarting"]
         old.child.kill()
         await stage.simulator("--startup-delay", 2, port=port)  # Slower than a look at its port.
         restart = await operator.await_restart(restart)
@@ -261,7 +265,7 @@ async def test_a_command_restarts_an_engine_under_a_stream(stage, tmp_path):
     assert orders.read_text() == "backend-0 operator\n"
     assert await stream == await hear(stage.http, proxy, CHAT, LONG)
     assert await proxy.metric("lifeline_resumes_total", outcome="ok") == 1
-    assert proxy.history("backend-0") == ["ready", *PLANNED]
+    assert await proxy.history("backend-0") == ["ready", *PLANNED]
 
     failed = await operator.restart("backend-0")
     assert (failed["state"], "no such unit" in failed["detail"]) == ("failed", True)
@@ -279,9 +283,10 @@ async def test_a_pause_holds_for_a_backend_that_joins_and_an_order_overrides_it(
         await operator.reload(backends=[{"name": "boxed", "url": engine.url, "driver": {"docker": "vllm"}}])
         await operator.await_backend("boxed", lambda backend: backend["state"] == "ready")
         assert (await operator.restart("boxed"))["state"] == "done"
-        await eventually(lambda: proxy.history("boxed") == ["ready", *PLANNED])
+        await proxy.await_history("boxed", "ready", *PLANNED)
+        assert await proxy.history("boxed") == ["ready", *PLANNED]
         await assert_nothing_died(proxy, operator)
 
         docker.exit(134)
-        await eventually(lambda: proxy.logs("the engine is not restarted while restarts are paused"))
+        await proxy.logged("the engine is not restarted while restarts are paused")
         assert len(docker.restarts) == 1

@@ -12,7 +12,6 @@ from proxy.worker.buffers import Buffers, Share
 from tests.forwarding.log_checks import assert_never_doubted
 from tests.forwarding.raw_http import Peer, ask, chunk, connect, narrow_socket, request
 from tests.forwarding.scripted import DONE, STREAM_HEAD, STREAMED, answer, event, sends, stream
-from tests.harness.waiting import eventually
 
 KIB, MIB = 2**10, 2**20
 GAUGE = "lifeline_answer_bytes"
@@ -83,7 +82,7 @@ async def test_with_nobody_behind_the_largest_gets_an_error_and_no_engine_is_bla
         await other.send(request(body=STREAMED))
         assert "limits.max_total_answers" in (await largest.read_message()).error["message"]
         await proxy.await_metric(GAUGE, 200 * KIB + len(b"data: "))
-    await eventually(lambda: len(proxy.logs("request")) == 2)
+    assert len(await proxy.logged("request", 2)) == 2
     await assert_never_doubted(proxy)
 
 

@@ -72,6 +72,7 @@ async def test_a_long_wait_ends_in_an_error_and_a_health_check_gets_through(stag
 async def test_idle_connections_give_way_and_keep_no_engine_from_coming_back(stage):
     proxy = await stage.run("--token-delay", 0.03)
     await proxy.await_features(1)
+    engine_pid = await proxy.engine_pid("replica-0")
     lower_limit(proxy)
     body = HELLO | {"max_tokens": 40, "ignore_eos": True}
     async with AsyncExitStack() as crowd:
@@ -81,7 +82,7 @@ async def test_idle_connections_give_way_and_keep_no_engine_from_coming_back(sta
                 for number in range(CROWD):
                     idle = await crowd.enter_async_context(connect(proxy))
                     await idle.send((b"", b"POST /v1/", LIVEZ)[number % 3 if number < LIMIT / 4 else 0])
-                os.kill(proxy.engine("replica-0")["pid"], signal.SIGKILL)
+                os.kill(engine_pid, signal.SIGKILL)
 
         resumed = await hear(stage.http, proxy, CHAT, body, on_event=crowd_in_and_kill)
         await proxy.await_incident()

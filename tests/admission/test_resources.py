@@ -85,4 +85,4 @@ async def test_out_of_descriptors_it_stays_up_and_blames_no_engine(stage):
         resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE, (soft, hard))
         assert (await late.read_message()).status == 200
     assert (await post(proxy)).status == 200
-    assert proxy.history("replica-0") == ["ready"]
+    assert await proxy.history("replica-0") == ["ready"]

@@ -32,14 +32,14 @@ async def test_it_works_by_keyboard_and_keeps_the_focus_through_updates(stage, v
 
     await tab_to(page, button(page, "replica-0"))
     await page.keyboard.press("Enter")
-    await expect(row(page, "replica-0")).to_contain_text(proxy.engine("replica-0")["url"])
+    await expect(row(page, "replica-0")).to_contain_text((await proxy.simulator("replica-0")).url)
     await tab_to(page, button(page, "Drain replica-0"))
     await page.keyboard.press("Enter")
     await expect(button(page.get_by_role("dialog"), "Cancel")).to_be_focused()
     await page.keyboard.press("Escape")
     await expect(button(page, "Drain replica-0")).to_be_focused()
 
-    os.kill(proxy.engine("replica-1")["pid"], signal.SIGKILL)
+    os.kill(await proxy.engine_pid("replica-1"), signal.SIGKILL)
     await expect(answer(page, "What happened?")).to_contain_text(re.compile("replica-1 died.*back after"))
     await expect(button(page, "Drain replica-0")).to_be_focused()
     await expect(button(page, "replica-0")).to_have_attribute("aria-expanded", "true")
@@ -58,22 +58,22 @@ async def test_each_button_does_what_its_command_does(stage, visitor):
     page = await visitor.open(proxy.admin_url)
 
     def starts():
-        return [line["backend"] for line in proxy.logs("engine started")][2:]
+        return [line["backend"] for line in proxy.written("engine started")][2:]
 
     await press(page, "Restart replica-1", confirm="Restart")
-    await eventually(lambda: starts() == ["replica-1"] and proxy.logs("operator's restart ended"))
+    await eventually(lambda: starts() == ["replica-1"] and proxy.written("operator's restart ended"))
     # A stream that cannot move keeps the restart under way, however late the page looks.
     stream = await begin(stage, proxy, ENDLESS, mode="off")
     await press(page, "Restart all", confirm="Restart all")
     await expect(page.locator("main")).to_contain_text(re.compile(r"Restarting in turn: \d of 2 done"))
     stream.cancel()
-    await eventually(lambda: len(proxy.logs("operator's restart ended")) == 2)
+    assert len(await proxy.logged("operator's restart ended", 2)) == 2
     assert sorted(starts()) == ["replica-0", "replica-1", "replica-1"]
     await expect(headline(page)).to_have_text("Both backends are ready")
 
     await press(page, "Pause restarts", confirm="Pause")
     await expect(page.locator("main")).to_contain_text("Automatic restarts were paused")
-    os.kill(proxy.engine("replica-0")["pid"], signal.SIGKILL)
+    os.kill(await proxy.engine_pid("replica-0"), signal.SIGKILL)
     await expect(headline(page)).to_have_text("replica-0 is down")
     await expect(answer(page, "What to do")).to_contain_text("resume restarts")
     await press(page, "Resume restarts")
@@ -117,6 +117,6 @@ async def test_a_restart_that_would_lose_requests_can_be_forced(stage, visitor):
     page = await visitor.open(proxy.admin_url)
     await press(page, "Restart replica-0", confirm="Restart")
     await expect(page.locator("main")).to_contain_text("The restart stopped at replica-0")
-    assert len(proxy.logs("engine started")) == 1
+    assert len(await proxy.logs("engine started")) == 1
     await press(page, "Force it", confirm="Force it")
-    await eventually(lambda: len(proxy.logs("engine started")) == 2)
+    assert len(await proxy.logged("engine started", 2)) == 2

@@ -84,7 +84,7 @@ async def test_a_page_of_another_origin_can_only_link_to_it(stage, visitor, aioh
     visitor.expected_errors += ["CORS policy", "Failed to load resource", "frame-ancestors"]
     page = await visitor.open(f"http://127.0.0.1:{(await aiohttp_server(app)).port}")
     assert await page.evaluate(ATTEMPTS, proxy.admin_url) == ["blocked"] * 3
-    assert proxy.logs("admin request denied")
+    await proxy.logged("admin request denied")
     assert await proxy.states() == {"backend-0": "ready"}
     assert await page.frames[1].locator("#page").count() == 0
 

@@ -8,6 +8,7 @@ from proxy.control.page.demo import QUESTION
 from tests.browser.scenes import answer, press
 from tests.harness.processes import LIFELINE, Proxy
 from tests.harness.streams import CHAT
+from tests.harness.waiting import eventually
 
 
 async def test_the_answer_carries_on_through_each_way_of_breaking_its_engine(stage, visitor):
@@ -31,7 +32,5 @@ async def test_the_answer_carries_on_through_each_way_of_breaking_its_engine(sta
     assert unbroken.isascii()  # A character that the fonts lack would look like damage.
     await expect(answer(page, "Did users notice?")).to_contain_text(re.compile("^No"))
     await expect(page.locator("#incidents")).to_contain_text(re.compile("stopped making progress.* hung "))
-    assert [incident["cause"] for incident in demo.incidents()][:2] == [
-        "host_oom_kill",
-        "illegal_memory_access",
-    ]
+    causes = ["host_oom_kill", "illegal_memory_access"]
+    await eventually(lambda: [incident["cause"] for incident in demo.saved_incidents()][:2] == causes)

@@ -26,7 +26,7 @@ HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='r
 async def test_a_page_opened_after_a_death_tells_all_on_its_first_screen(stage, visitor):
     proxy = await stage.run(replicas=2)
     await proxy.await_features(2)
-    await proxy.simulator("replica-0").fault("die", after_tokens=5, cause=CUDA_ERROR)
+    await proxy.fault("replica-0", "die", after_tokens=5, cause=CUDA_ERROR)
     await chat(proxy)
     await chat(proxy)
     await proxy.await_incident(lambda incident: incident["recovery_seconds"])
@@ -64,7 +64,7 @@ async def test_a_loss_shows_live_and_hostile_text_stays_text(stage, visitor):
     await expect(headline(page)).to_have_text("The backend is ready")
     await expect(row(page, "replica-0")).to_contain_text(HOSTILE)
 
-    await proxy.simulator("replica-0").fault("die", after_tokens=5, cause=f"ValueError: {HOSTILE}{'x' * 300}")
+    await proxy.fault("replica-0", "die", after_tokens=5, cause=f"ValueError: {HOSTILE}{'x' * 300}")
     assert "engine_dead" in await chat(proxy, {"x-lifeline-resume": "off"})
     await expect(headline(page)).to_have_text("No backend is serving")
     await expect(answer(page, "Did users notice?")).to_contain_text("Yes1 request lost")
@@ -111,7 +111,7 @@ async def test_among_a_hundred_backends_the_dead_one_comes_first(stage, visitor)
 async def test_a_frozen_only_engine_shows_as_an_outage(stage, visitor):
     proxy = await stage.run(health={"stall_after": 1})
     page = await visitor.open(proxy.admin_url)
-    engine = proxy.simulator("replica-0")
+    engine = await proxy.simulator("replica-0")
     await engine.fault("hang")
     request = asyncio.create_task(chat(proxy))
 

@@ -190,6 +190,6 @@ async def test_an_endless_log_line_is_cut(stage, engine, tmp_path, source):
         stage.spawn(["sh", "-c", f'exec "$@" >>{log}', "sh", *command])
     before = peak_memory(proxy)
     begin.touch()
-    await eventually(lambda: [line for line in proxy.logs("loading") if line["phase"] != "launching"])
+    await eventually(lambda: [line for line in proxy.written("loading") if line["phase"] != "launching"])
     assert peak_memory(proxy) - before < ENDLESS / 4
     log.unlink()

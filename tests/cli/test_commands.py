@@ -102,7 +102,7 @@ async def test_the_default_admin_port_gives_way(stage):
         proxy = stage.spawn([*LIFELINE, "serve", "--port", "0", "--backend", engine.url], Proxy, fork=True)
         await proxy.await_listening()
         await proxy.await_state("ready")
-        assert f"admin port 8081 is taken; using {proxy.admin_url.rpartition(':')[2]}" in proxy.output
+        await proxy.await_output(f"admin port 8081 is taken; using {proxy.admin_url.rpartition(':')[2]}")
 
     # It also stays off the port of an engine that is not listening yet.
     proxy = await stage.lifeline(
@@ -111,8 +111,8 @@ async def test_the_default_admin_port_gives_way(stage):
         admin_port=None,
         backends=[{"url": f"127.0.0.1:{DEFAULT_ADMIN_PORT}", "command": "sleep 600"}],
     )
-    await proxy.await_output("engine started")
-    assert "admin port 8081 is a backend's" in proxy.output
+    await proxy.await_output("admin port 8081 is a backend's")
+    await proxy.logged("engine started")
 
 
 async def test_it_serves_with_its_standard_streams_closed(stage, http):

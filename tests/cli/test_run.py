@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness.processes import LIFELINE, SIMULATE, Proxy
 from tests.harness.waiting import eventually
-from tests.supervise.support import ENGINE, chat, engine_output, living, script, unused_port
+from tests.supervise.support import ENGINE, chat, living, script, unused_port
 
 FREE_PORTS = ["--port", "0", "--admin-port", "0"]
 
@@ -31,15 +31,15 @@ async def test_it_is_a_prefix_to_a_vllm_serve_line(stage, with_vllm):
     assert proxy.url == f"http://127.0.0.1:{port}"
 
     for name, gpus in (("replica-0", "4,5"), ("replica-1", "6,7")):
-        private = proxy.engine(name)["url"].removeprefix("http://127.0.0.1:")
+        private = (await proxy.simulator(name)).url.removeprefix("http://127.0.0.1:")
         assert private != str(port)
         expected = f"serve m -tp 2 --api-key [removed] --host 127.0.0.1 --port {private} on {gpus}"
-        assert engine_output(proxy, name)[0] == expected
+        assert (await proxy.logged("engine output", backend=name))[0]["line"] == expected
     # No client has come yet, so these tokens are for a probe that had the key.
     await eventually(lambda: proxy.metric("vllm:generation_tokens_total"))
     assert (await chat(proxy))[0] == 401
     assert (await chat(proxy, headers={"Authorization": "Bearer engine-key"}))[0] == 200
-    assert "engine-key" not in proxy.output
+    assert "engine-key" not in await proxy.log_text()
 
 
 async def test_each_engine_in_a_file_has_its_own_command_environment_and_directory(stage, tmp_path):
@@ -52,8 +52,10 @@ async def test_each_engine_in_a_file_has_its_own_command_environment_and_directo
     ]
     proxy = await stage.lifeline("serve", backends=backends, env={"SHARED": "inherited"})
     assert await proxy.states() == {"a": "ready", "b": "ready", "outside": "ready"}
-    assert engine_output(proxy, "a")[0] == f"a inherited {tmp_path.resolve()}"
-    second = psutil.Process(proxy.engine("b")["pid"])
+    assert (await proxy.logged("engine output", backend="a"))[0][
+        "line"
+    ] == f"a inherited {tmp_path.resolve()}"
+    second = psutil.Process(await proxy.engine_pid("b"))
     assert "b1" in second.cmdline()
     assert second.environ()["SHARED"] == "own"
     proxy.process.terminate()
@@ -83,7 +85,7 @@ async def test_a_second_engine_that_cannot_start_takes_the_first_with_it(stage):
     proxy = await stage.lifeline("serve", backends=backends, ready=False)
     assert await proxy.await_exit() == 1
     assert "cannot start replica-1: /no/such/directory: No such file" in proxy.output
-    assert not psutil.pid_exists(proxy.engine("replica-0")["pid"])
+    assert not psutil.pid_exists((await proxy.logged("engine started", backend="replica-0"))[-1]["pid"])
 
 
 @pytest.mark.parametrize("kubernetes", [True, False])
@@ -92,4 +94,4 @@ async def test_under_kubernetes_it_says_where_the_liveness_probe_belongs(stage, 
     command = [sys.executable, "-c", "import signal; signal.pause()"]
     proxy = await stage.lifeline("run", "--", *command, ready=False, env=env)
     await proxy.await_output("engine started")
-    assert ("/livez" in proxy.output) is kubernetes
+    assert ("/livez" in await proxy.log_text()) is kubernetes

@@ -6,7 +6,6 @@ import itertools
 import pytest
 
 from tests.cluster.space import RELEASE
-from tests.forwarding.log_checks import flush_log
 from tests.harness.waiting import eventually
 from tests.kube.checks import HANGS_FAST, ask, await_fleet, crash_log
 
@@ -73,8 +72,7 @@ async def test_a_bookmark_does_not_end_the_watch(stage, space):
         await space.call("PATCH", "pods/unrelated", {"metadata": {"labels": {"n": str(next(changes))}}})
 
     assert '"containers":null' in longer_watch.result()
-    await flush_log(proxy)
-    assert not proxy.logs("cannot watch pods; keeping the last known fleet")
+    assert not await proxy.logs("cannot watch pods; keeping the last known fleet")
 
 
 @pytest.mark.parametrize("has_right", [True, False])
@@ -95,8 +93,7 @@ async def test_a_crash_is_explained_from_the_previous_log_in_an_event(stage, spa
     event = await space.await_event("EngineDied")
     assert event["involvedObject"]["uid"] == (await space.call("GET", "pods/vllm-0"))["metadata"]["uid"]
     assert ("(illegal_memory_access)" if has_right else "(unknown)") in event["message"]
-    await flush_log(proxy)
-    assert bool(proxy.logs("cannot read the pod's log")) != has_right
+    assert bool(await proxy.logs("cannot read the pod's log")) != has_right
     await await_fleet(proxy, {"vllm-0": "starting"})
 
 
@@ -201,14 +198,19 @@ async def test_engines_that_opt_in_wait_for_the_same_lease(stage, space, forked_
         await ask(proxy)
 
     for proxy in pods:
-        await proxy.simulator("replica-0").fault("hang")
+        await proxy.fault("replica-0", "hang")
 
-    await eventually(lambda: all(len(proxy.logs("engine started")) == 2 for proxy in pods))
     for proxy in pods:
+        assert len(await proxy.logged("engine started", 2)) == 2
         await proxy.await_state("ready")
     first, second = sorted(
-        (proxy.logs("backend restarting")[0]["timestamp"], proxy.logs("backend ready")[-1]["timestamp"])
-        for proxy in pods
+        [
+            (
+                (await proxy.logs("backend restarting"))[0]["timestamp"],
+                (await proxy.logs("backend ready"))[-1]["timestamp"],
+            )
+            for proxy in pods
+        ]
     )
     assert first[1] < second[0]
     assert {event["involvedObject"]["name"] for event in await space.events("EngineHung")} == {"one", "two"}

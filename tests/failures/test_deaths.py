@@ -57,7 +57,7 @@ async def test_requests_in_every_api_outlive_a_death_unseen(stage, era, fault):
     assert [await task for _, task in asked] == [expected[api] for api, _ in asked]
     await proxy.await_metric("lifeline_requests_saved_total", len(asked) / 2)
     await proxy.await_state("dead", "backend-0")
-    assert proxy.history("backend-1") == ["ready"]
+    assert await proxy.history("backend-1") == ["ready"]
 
 
 @pytest.mark.parametrize(("era", "fault"), [("0.5", "die"), ("0.10", "die-health-ok"), ("current", "abort")])
@@ -65,7 +65,7 @@ async def test_the_only_engine_is_restarted_when_it_stays_up_dead(stage, era, fa
     proxy = await stage.run("--era", era, "--exit-delay", 60)
     clients = Clients(stage, proxy)
     expected = await clients.ask("chat")
-    await proxy.simulator("replica-0").fault(fault, after_tokens=0)
+    await proxy.fault("replica-0", fault, after_tokens=0)
 
     assert await clients.ask("chat", stream=True) == expected
     assert await proxy.metric("lifeline_engine_restarts_total") == 1
@@ -95,7 +95,7 @@ async def test_an_engine_that_dies_idle_is_found_and_its_successor_is_used(stage
 @pytest.mark.parametrize("era", ["0.5", "0.10", "current"])
 async def test_no_failure_of_a_live_engine_is_taken_for_a_death(stage, era):
     proxy = await stage.run("--era", era, retry={"budget_per_second": 1000})
-    engine, clients = proxy.simulator("replica-0"), Clients(stage, proxy)
+    engine, clients = await proxy.simulator("replica-0"), Clients(stage, proxy)
     expected = await clients.ask("chat")
 
     for fault in ("error", "error-plain", "error-empty", "cut", "abort-request", "paused"):
@@ -108,13 +108,13 @@ async def test_no_failure_of_a_live_engine_is_taken_for_a_death(stage, era):
                 assert await engine.stat("requests") == before + 2, fault
 
     await proxy.await_state("ready")
-    assert set(proxy.history("replica-0")) == {"ready", "suspect"}
+    assert set(await proxy.history("replica-0")) == {"ready", "suspect"}
 
 
 @pytest.mark.parametrize("era", ["0.5", "current"])
 async def test_a_clients_mistakes_pass_unchanged_whatever_words_they_echo(stage, era):
     proxy = await stage.run("--era", era, routing={"forward_unknown": True})
-    engine = proxy.simulator("replica-0")
+    engine = await proxy.simulator("replica-0")
     words = (DEAD, "AsyncEngineDeadError: Background loop has errored already.", "MQEngineDeadError")
     mistakes = [HELLO | {field: text} for text in words for field in ("messages", "max_tokens")]
     mistakes += [HELLO | {"temperature": -1}, HELLO | {"max_tokens": 0, "stream": True}]
@@ -138,7 +138,7 @@ async def test_a_clients_mistakes_pass_unchanged_whatever_words_they_echo(stage,
     if era == "current":
         in_stream = await compare({"prompt": [10**9], "stream": True}, "/v1/completions")
         assert in_stream.startswith('data: {"error"')
-    assert proxy.history("replica-0") == ["ready"]
+    assert await proxy.history("replica-0") == ["ready"]
 
 
 async def test_an_engine_that_fails_everything_is_not_called_dead(stage):
@@ -150,4 +150,4 @@ async def test_an_engine_that_fails_everything_is_not_called_dead(stage):
     assert (await error_of(await post(proxy)))["code"] == "engine_error"
     await engine.fault("clear")
     await proxy.await_state("ready")
-    assert "dead" not in proxy.history("backend-0")
+    assert "dead" not in await proxy.history("backend-0")

@@ -16,7 +16,7 @@ async def test_a_restart_is_awaited_beyond_the_grace_and_on_keepalives(stage):
     proxy = await stage.run(hold={"grace": 0}, stream={"keepalive": 0.1}, restart={"backoff": 1.5})
     clients = Clients(stage, proxy)
     expected = {api: await clients.ask(api) for api in ("chat", "responses", "messages")}
-    await proxy.simulator("replica-0").fault("crash")
+    await proxy.fault("replica-0", "crash")
     await proxy.await_output("backend restarting")
 
     whole = asyncio.create_task(post(proxy))

@@ -64,7 +64,7 @@ async def test_a_busy_replica_is_passed_over_and_not_suspected(stage):
     error = await error_of(response)
     assert (response.status, error["code"], len(error["attempts"])) == (429, "overloaded", 2)
     assert (response.headers["x-should-retry"], response.headers["retry-after"]) == ("true", "1")
-    assert proxy.history("backend-0") == proxy.history("backend-1") == ["ready"]
+    assert await proxy.history("backend-0") == await proxy.history("backend-1") == ["ready"]
 
 
 async def test_a_refused_connection_costs_no_attempt_even_with_side_effects(stage):

@@ -50,7 +50,7 @@ async def test_requests_leave_a_hung_engine_and_it_returns_when_it_wakes(stage):
     await hung.fault("clear")
     await proxy.await_state("ready")
     assert {route_of(await post(proxy))[1] for _ in range(2)} == {"backend-0", "backend-1"}
-    assert "dead" not in proxy.history("backend-0")
+    assert "dead" not in await proxy.history("backend-0")
 
 
 async def test_requests_leave_a_deadlocked_scheduler_that_passes_health_generate(stage):
@@ -105,7 +105,7 @@ async def test_the_only_engine_hangs_and_its_requests_outlive_the_restart(stage,
     proxy = await stage.run(health=KILLS | {"timeout": 1})
     clients = Clients(stage, proxy)
     expected = await clients.ask("chat")
-    engine = proxy.simulator("replica-0")
+    engine = await proxy.simulator("replica-0")
     if how == "hang":
         await engine.fault("hang")
     else:
@@ -113,7 +113,7 @@ async def test_the_only_engine_hangs_and_its_requests_outlive_the_restart(stage,
 
     assert await asyncio.gather(clients.ask("chat"), clients.ask("chat", stream=True)) == [expected] * 2
     assert await proxy.metric("lifeline_engine_restarts_total") == 1
-    assert "no canary finished" in proxy.logs("backend dead")[0]["reason"]
+    assert "no canary finished" in (await proxy.logs("backend dead"))[0]["reason"]
 
 
 async def test_an_idle_hang_is_found_without_metrics_and_only_a_canary_ends_it(stage):
@@ -183,11 +183,11 @@ async def test_without_a_key_the_canary_borrows_that_of_a_client_who_waits(stage
     await one_answer_from_each(proxy, headers=KEY)
 
     await proxy.await_state("dead", "backend-0")
-    assert "no canary finished" in proxy.logs("backend dead")[0]["reason"]
+    assert "no canary finished" in (await proxy.logs("backend dead"))[0]["reason"]
     await hung.fault("clear")
     await proxy.await_state("ready")
-    assert proxy.logs("backend ready")[-1]["reason"] == "it is back: a canary was answered"
-    assert "secret" not in proxy.output
+    assert (await proxy.logs("backend ready"))[-1]["reason"] == "it is back: a canary was answered"
+    assert "secret" not in await proxy.log_text()
 
 
 async def test_with_no_canary_at_all_a_frozen_batch_is_a_hang(stage):
@@ -200,14 +200,14 @@ async def test_with_no_canary_at_all_a_frozen_batch_is_a_hang(stage):
     await one_answer_from_each(proxy, path="/invocations")
 
     await proxy.await_state("dead", "backend-0")
-    assert "counters are frozen" in proxy.logs("backend dead")[0]["reason"]
+    assert "counters are frozen" in (await proxy.logs("backend dead"))[0]["reason"]
     connections = await hung.stat("connections")
 
     async def was_probed_often():
         return await hung.stat("connections") > connections + 25
 
     await eventually(was_probed_often)
-    assert proxy.history("backend-0") == ["ready", "suspect", "dead"]
+    assert await proxy.history("backend-0") == ["ready", "suspect", "dead"]
     await hung.fault("clear")
     await proxy.await_state("ready")
 

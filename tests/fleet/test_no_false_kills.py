@@ -30,12 +30,12 @@ async def start(stage):
         if warm:
             # From here on, the patience with an engine's first request no longer protects it.
             assert route_of(await post(proxy, HELLO | {"max_tokens": 1})) == ANSWERED
-        return proxy, proxy.simulator("replica-0")
+        return proxy, await proxy.simulator("replica-0")
 
     yield start
     [proxy] = started
     await proxy.await_state("ready")
-    assert "dead" not in proxy.history("replica-0")
+    assert "dead" not in await proxy.history("replica-0")
 
 
 async def test_a_saturated_queue(start):
@@ -51,7 +51,7 @@ async def test_a_long_prefill(start):
     """Only the KV usage shows progress."""
     proxy, _ = await start("--prefill-delay", ORDEAL)
     assert route_of(await post(proxy, HELLO | {"max_tokens": 1, "stream": True})) == ANSWERED
-    assert "suspect" not in proxy.history("replica-0")
+    assert "suspect" not in await proxy.history("replica-0")
 
 
 async def test_a_slow_health_check_while_tokens_flow(start):
@@ -96,7 +96,7 @@ async def test_a_slow_reader(start):
 )
 async def test_a_sleeping_or_paused_engine(stage, flags, fault):
     proxy = await stage.run(*flags, health=HEALTH, hold={"grace": 60})
-    engine = proxy.simulator("replica-0")
+    engine = await proxy.simulator("replica-0")
     await post(proxy)
     await engine.fault(fault)
     task = asyncio.create_task(post(proxy))
@@ -107,14 +107,14 @@ async def test_a_sleeping_or_paused_engine(stage, flags, fault):
 
     assert route_of(await task) == ANSWERED
     await proxy.await_state("ready")
-    assert "dead" not in proxy.history("replica-0")
+    assert "dead" not in await proxy.history("replica-0")
 
 
 async def test_an_engine_with_no_metrics(start):
     """Nothing at all shows progress, and a warning says so."""
     proxy, _ = await start("--disable-log-stats", "--max-num-seqs", 1)
     assert route_of(await post(proxy, LONG)) == ANSWERED
-    assert proxy.output.count("without engine metrics") == 1
+    assert (await proxy.log_text()).count("without engine metrics") == 1
 
 
 async def test_a_first_request_that_compiles(start):

@@ -50,7 +50,7 @@ async def test_tokens_count_as_progress_and_need_no_keepalive(stage, engine):
             await asyncio.sleep(1.5 * limit / 30)  # The passing of time is the subject here.
             await peer.send(chunk(token(number)))
             await expect(client, token(number))
-    assert "no progress" not in proxy.output
+    assert "no progress" not in await proxy.log_text()
 
 
 async def test_an_old_client_gets_no_chunks_and_a_slow_one_holds_the_engine_back(stage, engine):

@@ -42,7 +42,7 @@ async def serve_with_bugs(stage, bug):
 async def assert_only_lifeline_was_blamed(proxy, bugs):
     await proxy.await_metric("lifeline_requests_total", bugs, outcome="internal_error")
     await assert_never_doubted(proxy)
-    assert len(proxy.logs("internal error")) == bugs
+    assert len(await proxy.logs("internal error")) == bugs
     for name in ("retries_total", "backend_requests_in_flight", "answer_bytes"):
         assert await proxy.metric(f"lifeline_{name}") == 0
 

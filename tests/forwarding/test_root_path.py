@@ -88,4 +88,4 @@ async def test_another_lifelines_keys_and_limits_hold_as_on_any_route(stage, eng
     engine.script = sends(answer())
     assert await statuses() == [401, 401, 404]
     assert await statuses(("X-Api-Key", "key")) == [200, 200, 404]
-    assert outer.history("backend-0") == ["ready"]
+    assert await outer.history("backend-0") == ["ready"]

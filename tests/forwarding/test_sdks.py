@@ -66,7 +66,7 @@ async def use_anthropic(client):
 async def test_lifeline_is_a_drop_in_base_url(stage):
     flags = ["--api-key", "client-key", "--token-delay", "0", "--crlf", "--split-bytes", "61"]
     proxy = await stage.run(*flags, limits={"max_body": "64KiB"})
-    engine = proxy.simulator("replica-0")
+    engine = await proxy.simulator("replica-0")
 
     for use, client in ((use_openai, stage.openai), (use_anthropic, stage.anthropic)):
         direct = await use(client(engine))

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from tests.access.test_tls import Authority
 from tests.forwarding.raw_http import Peer, chunk, narrow_socket, request
 from tests.forwarding.scripted import DONE, STREAM_HEAD, STREAMED, answer, event, sends
-from tests.harness.waiting import DEADLINE, eventually
+from tests.harness.waiting import DEADLINE
 
 KIB = 1024
 
@@ -27,7 +27,7 @@ async def narrow_tls(proxy, authority):
 async def serve_tls(stage, engine, tmp_path, **settings):
     authority = Authority(tmp_path / "tls")
     proxy = await stage.serve(engine, tls=authority.issue("127.0.0.1"), ready=False, **settings)
-    await eventually(lambda: '"ready"' in proxy.output)
+    await proxy.logged("backend ready")
     return proxy, authority
 
 

@@ -191,7 +191,7 @@ async def test_tls_with_a_path_prefix(stage, start_engine, trusted):
         assert (await ask(proxy, request())).header("location") == shown
 
     await assert_never_doubted(proxy)
-    assert (proxy.history("backend-1"), stranger.own_requests, stranger.requests) == ([], [], [])
+    assert (await proxy.history("backend-1"), stranger.own_requests, stranger.requests) == ([], [], [])
 
 
 async def test_a_certificate_must_be_trusted_and_for_this_host(start_engine, trusted):

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import itertools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import aiohttp
 import anthropic
@@ -18,11 +20,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.control.supervise.ports import reserve_port
 from tests.harness.forks import Fork, through_stand_in
-from tests.harness.waiting import eventually
+from tests.harness.waiting import DEADLINE, eventually
 
 LIFELINE = [sys.executable, "-m", "proxy"]
 SIMULATE = [sys.executable, "-m", "proxy.sim"]
 _LOADING = 0.5  # A fork would be up before Lifeline's first look, which no engine is.
+_MARK = "log-mark-"
+_numbers = itertools.count()
 
 
 def unused_port():
@@ -109,59 +113,111 @@ class Simulator:
 
 
 class Proxy(Child):
+    """A thread writes its log, so a line can trail the answer or the state that it is about.
+
+    `logged` waits for lines. `logs`, `history` and `log_text` first wait for all that was logged before them.
+    """
+
     url = admin_url = settings_path = None
     _parsed, _records = 0, ()
 
     async def await_listening(self):
         await self.await_output(r'"event":"listening".*\n')
-        [line] = self.logs("listening")
+        [line] = self.written("listening")
         self.url, self.admin_url = line["url"].replace("0.0.0.0", "127.0.0.1"), line["admin_url"]
 
-    def logs(self, event=None):
+    def written(self, event=None, **fields):
+        """The lines that have reached the file. Only for a condition of `eventually`."""
         with self.log_path.open("rb") as log:
             log.seek(self._parsed)
             *lines, unfinished = log.read().split(b"\n")
             self._parsed = log.tell() - len(unfinished)
-        self._records += tuple(json.loads(line) for line in lines if line.startswith(b"{"))
-        return [dict(record) for record in self._records if event in (None, record["event"])]
+        self._records += tuple(
+            json.loads(line) for line in lines if line.startswith(b"{") and _MARK.encode() not in line
+        )
+        wanted = fields | ({"event": event} if event else {})
+        return [dict(record) for record in self._records if wanted.items() <= record.items()]
+
+    async def logged(self, event, count=1, timeout=DEADLINE, **fields):
+        """Waits for at least `count` lines with this event and these fields, and returns all of them."""
+        try:
+            await eventually(lambda: len(self.written(event, **fields)) >= count, timeout)
+        except AssertionError:
+            raise AssertionError(f"fewer than {count} of {event!r} {fields} in {timeout} s") from None
+        return self.written(event, **fields)
+
+    async def log_text(self):
+        """All that it has logged so far. To know the end, it sends one request, which is refused."""
+        if self.process.poll() is None:
+            mark = f"{_MARK}{next(_numbers)}-end"
+            headers = {"x-request-id": mark, "connection": "close"}
+            async with self.http.get(f"{self.url}/mark", headers=headers):
+                await self.await_output(rf"{mark}.*\n")
+        return self.output
+
+    async def logs(self, event=None, **fields):
+        """Each such line that it has logged so far: for an exact count, an order or an absence."""
+        await self.log_text()
+        return self.written(event, **fields)
+
+    async def history(self, backend):
+        """Every state that a backend has entered."""
+        return [line["state"] for line in await self.logs(backend=backend) if "state" in line]
+
+    async def await_history(self, backend, *states):
+        """Waits until these are the last states that a backend has entered."""
+
+        def reached():
+            history = [line["state"] for line in self.written(backend=backend) if "state" in line]
+            return history[-len(states) :] == list(states)
+
+        await eventually(reached)
 
     async def reloading(self, change):
         """Calls `change`, and returns the log line of the reload that follows."""
+        since = datetime.now(UTC)
 
         def reloads():
-            return [line for line in self.logs() if line["event"].startswith("reload")]
+            lines = (line for line in self.written() if line["event"].startswith("reload"))
+            return [line for line in lines if datetime.fromisoformat(line["timestamp"]) >= since]
 
-        before = len(reloads())
         change()
-        return (await eventually(lambda: reloads()[before:]))[0]
+        return (await eventually(reloads))[0]
 
     async def reconfigure(self, **sections):
         """Replaces sections of its settings file."""
         text = yaml.safe_dump(yaml.safe_load(self.settings_path.read_text()) | sections)
         return await self.reloading(lambda: self.settings_path.write_text(text))
 
-    def history(self, backend):
-        """Every state that a backend has entered."""
-        return [line["state"] for line in self.logs() if line.get("backend") == backend and "state" in line]
-
-    def incidents(self):
-        """Those in its default state directory, oldest first."""
+    def saved_incidents(self):
+        """Those that have reached its default state directory, oldest first. Only for `eventually`."""
         paths = sorted(self.state_home.glob("lifeline/incidents/*.json"))
         return [json.loads(path.read_bytes()) for path in paths]
 
     async def await_incident(self, condition=lambda incident: True):
-        return await eventually(lambda: next(filter(condition, self.incidents()), None))
+        """Waits for one on disk."""
+        return await eventually(lambda: next(filter(condition, self.saved_incidents()), None))
 
-    def engine(self, backend):
-        """The latest start of a supervised backend: its `pid` and `url`."""
-        return [line for line in self.logs("engine started") if line["backend"] == backend][-1]
+    async def incidents(self):
+        """The admin API's list, which has an incident before the disk does. Newest first."""
+        return (await self._get("/admin/v1/incidents"))["incidents"]
 
-    def simulator(self, backend):
-        return Simulator(self.engine(backend)["url"], self.http)
+    async def engine_pid(self, backend):
+        return (await self._get(f"/admin/v1/backends/{backend}"))["pid"]
+
+    async def simulator(self, backend):
+        """The present engine of a supervised backend. Its successor has another port."""
+        return Simulator((await self._get(f"/admin/v1/backends/{backend}"))["url"], self.http)
+
+    async def fault(self, backend, name, **options):
+        await (await self.simulator(backend)).fault(name, **options)
+
+    async def _get(self, path):
+        async with self.http.get(self.admin_url + path) as response:
+            return await response.json()
 
     async def states(self):
-        async with self.http.get(f"{self.admin_url}/health") as response:
-            return (await response.json())["backends"]
+        return (await self._get("/health"))["backends"]
 
     async def await_state(self, state, backend=None, timeout=30):
         """Waits until one backend, or each, is in a state."""
@@ -174,7 +230,7 @@ class Proxy(Child):
 
     async def await_features(self, count):
         """A stream waits only 2 s for an engine's features, and without them is resumed by other methods."""
-        await eventually(lambda: len(self.logs("engine features learned")) >= count)
+        await self.logged("engine features learned", count)
 
     async def metric(self, name, **labels):
         """The sum of the samples that have this name and these labels."""

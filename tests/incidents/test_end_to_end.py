@@ -13,7 +13,7 @@ from tests.incidents.test_coroner import ILLEGAL
 async def test_a_death_is_explained_to_clients_and_operators_and_outlives_lifeline(stage):
     proxy = await stage.run("--keep-alive-on-death", hold={"timeout": 0}, restart={"backoff": 50})
     fault = f"{ILLEGAL} in /secret/path"
-    await proxy.simulator("replica-0").fault("die", cause=fault, after_tokens=2)
+    await proxy.fault("replica-0", "die", cause=fault, after_tokens=2)
 
     lost = await error_of(await post(proxy))
     await proxy.await_state("restarting")
@@ -22,7 +22,7 @@ async def test_a_death_is_explained_to_clients_and_operators_and_outlives_lifeli
     proxy.process.terminate()
     await proxy.await_exit()
 
-    [incident], [line] = proxy.incidents(), proxy.logs("incident")
+    [incident], [line] = proxy.saved_incidents(), await proxy.logs("incident")
     assert (lost["code"], refused["code"]) == ("engine_dead", "engine_restarting")
     assert {each["cause"] for each in (incident, line, lost, refused)} == {"illegal_memory_access"}
     assert incident["id"] == line["incident"] == refused["incident"]
@@ -42,7 +42,7 @@ async def test_a_death_is_explained_to_clients_and_operators_and_outlives_lifeli
 
 async def test_a_hang_is_recorded_with_its_rescue_and_recovery(stage):
     proxy = await stage.run(health={"stall_after": 0.3, "hung_after": 1, "canary_interval": 600})
-    await proxy.simulator("replica-0").fault("hang", after_tokens=2)
+    await proxy.fault("replica-0", "hang", after_tokens=2)
 
     assert (await post(proxy, HELLO | {"max_tokens": 4})).status == 200
 
@@ -55,11 +55,11 @@ async def test_a_hang_is_recorded_with_its_rescue_and_recovery(stage):
 async def test_a_sigterm_is_told_from_a_sigkill(stage):
     proxy = await stage.run(replicas=2)
     for name, number in (("replica-0", signal.SIGTERM), ("replica-1", signal.SIGKILL)):
-        os.kill(proxy.engine(name)["pid"], number)
+        os.kill(await proxy.engine_pid(name), number)
 
-    await eventually(lambda: sum(bool(each["recovery_seconds"]) for each in proxy.incidents()) == 2)
+    await eventually(lambda: sum(bool(each["recovery_seconds"]) for each in proxy.saved_incidents()) == 2)
 
-    found = {each["backend"]: (each["cause"], each["on_purpose"]) for each in proxy.incidents()}
+    found = {each["backend"]: (each["cause"], each["on_purpose"]) for each in proxy.saved_incidents()}
     assert found == {"replica-0": ("unknown", True), "replica-1": ("host_oom_kill", False)}
 
 
@@ -86,7 +86,7 @@ async def test_an_engine_that_nobody_restarts_gets_its_incident_with_or_without_
 
     error = await error_of(await post(proxy))
 
-    [line] = await eventually(lambda: proxy.logs("incident"))
+    [line] = await proxy.logged("incident")
     assert (error["cause"], error["incident"]) == ("unknown", line["incident"])
     assert "/health" in line["noticed"]
     if writable:

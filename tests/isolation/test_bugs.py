@@ -10,7 +10,6 @@ from tests.admin.client import Operator
 from tests.harness.forks import through_stand_in
 from tests.harness.processes import SIMULATE, Proxy
 from tests.harness.streams import CHAT, hear
-from tests.harness.waiting import eventually
 from tests.resume.asks import chat
 
 ALWAYS = 10**9
@@ -47,11 +46,11 @@ async def test_jobs_start_again_and_the_engine_is_left_alone(stage, with_bugs):
     ]
     proxy = await with_bugs(*jobs)
     await proxy.await_metric("lifeline_internal_errors_total", len(jobs))
-    assert {line["error"] for line in proxy.logs("internal error")} == {"ZeroDivisionError"}
+    assert {line["error"] for line in await proxy.logs("internal error")} == {"ZeroDivisionError"}
     assert (await hear(stage.http, proxy, CHAT, chat())).text
-    assert len(proxy.logs("engine started")) == 1
+    assert len(await proxy.logs("engine started")) == 1
 
-    await proxy.simulator("replica-0").fault("die", after_tokens=5)
+    await proxy.fault("replica-0", "die", after_tokens=5)
     assert (await hear(stage.http, proxy, CHAT, chat())).error is None
     assert await proxy.await_incident()
 
@@ -63,16 +62,16 @@ async def test_a_death_is_survived_although_its_listeners_fail_and_its_restart_d
         "proxy.control.supervise.drivers.process:ProcessDriver._restart",
     )
     whole = await hear(stage.http, proxy, CHAT, chat())
-    await proxy.simulator("replica-0").fault("die", after_tokens=5)
+    await proxy.fault("replica-0", "die", after_tokens=5)
     assert await hear(stage.http, proxy, CHAT, chat()) == whole
-    assert len(proxy.logs("engine started")) == 2
+    assert len(await proxy.logs("engine started")) == 2
 
 
 async def test_a_canary_that_cannot_be_sent_does_not_pass_for_a_hang(with_bugs):
     quick = {f"LIFELINE_HEALTH__{name}": "0.2" for name in ("HUNG_AFTER", "CANARY_INTERVAL")}
     proxy = await with_bugs(f"proxy.control.fleet.probes:Probes.canary*{ALWAYS}", **quick)
-    await eventually(lambda: len(proxy.logs("internal error")) > 12)
-    assert "dead" not in proxy.history("replica-0")
+    await proxy.logged("internal error", 13)
+    assert "dead" not in await proxy.history("replica-0")
 
 
 async def test_an_operators_restart_that_meets_a_bug_ends_and_leaves_no_drain(with_bugs):
@@ -86,7 +85,7 @@ async def test_a_replaced_engine_is_stopped_although_the_first_try_meets_a_bug(w
     engine = {"name": "a", "command": through_stand_in(SIMULATE, 0.1)}
     (path := tmp_path / "lifeline.yaml").write_text(yaml.safe_dump({"backends": [engine]}))
     proxy = await with_bugs("proxy.control.supervise.drivers.process:ProcessDriver._stop", settings=path)
-    old = proxy.engine("a")["pid"]
+    old = await proxy.engine_pid("a")
     await Operator(proxy).reload(backends=[engine | {"env": {"EDITED": "1"}}])
-    await eventually(lambda: len(proxy.logs("engine started")) == 2)
+    assert len(await proxy.logged("engine started", 2)) == 2
     assert not psutil.pid_exists(old)

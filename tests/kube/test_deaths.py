@@ -15,8 +15,7 @@ async def restart(stage, engine):
 
 async def incident(proxy, number):
     """Once its cause is settled and its exit is known."""
-    await eventually(lambda: len(proxy.logs("incident")) > number)
-    wanted = proxy.logs("incident")[number]["incident"]
+    wanted = (await proxy.logged("incident", number + 1))[number]["incident"]
     return await proxy.await_incident(lambda found: found["id"] == wanted and found["exit_code"] is not None)
 
 
@@ -82,13 +81,14 @@ async def test_old_news_and_a_mute_api_server_cost_no_request(stage, api, gatewa
 
     container.exit(1)  # The engine that answers is already the next one.
     api.set_status("a", container.start())
-    await eventually(lambda: proxy.history("a") == ["ready", "suspect", "ready"])
+    await proxy.await_history("a", "suspect", "ready")
+    assert await proxy.history("a") == ["ready", "suspect", "ready"]
 
     engine.child.kill()
     api.set_status("a", container.exit(137))  # As after a failed liveness probe.
     found = await incident(proxy, 0)
     assert (found["cause"], found["signal"]) == ("unknown", "SIGKILL")
-    assert "403" in proxy.logs("cannot read the pod's log")[0]["reason"]
+    assert "403" in (await proxy.logged("cannot read the pod's log"))[0]["reason"]
     await eventually(lambda: "events" in api.calls)
     assert (await ask(proxy)).text
     proxy.process.terminate()

@@ -15,7 +15,7 @@ async def test_the_fleet_outlives_each_failure_of_the_watch(stage, api, gateway)
     proxy = await gateway(
         {"watch_timeout": 1, "leases": 1}, ready=False, hold={"grace": 0}, health={"interval": 1}
     )
-    await eventually(lambda: proxy.logs(STALE))
+    await proxy.logged(STALE)
     assert (await ask(proxy)).error["error"]["code"] == "no_healthy_backend"
 
     for name in "abc":  # More than one page, and not ready to the kubelet.
@@ -42,11 +42,11 @@ async def test_the_fleet_outlives_each_failure_of_the_watch(stage, api, gateway)
     await api.stop()
     await proxy.await_metric("lifeline_kubernetes_watch_up", 0)
     assert (await ask(proxy)).text
-    assert proxy.history("a") == proxy.history("b") == ["ready"]
-    reasons = " ".join(line["reason"] for line in proxy.logs(STALE))
+    assert await proxy.history("a") == await proxy.history("b") == ["ready"]
+    reasons = " ".join(line["reason"] for line in await proxy.logs(STALE))
     assert all(text in reasons for text in ("cannot connect", "in time", "cannot be read", "401"))
     assert "too old" not in reasons
-    assert api.token not in proxy.output
+    assert api.token not in await proxy.log_text()
 
     async with stage.http.get(f"{proxy.admin_url}/metrics") as response:
         series = re.findall(r"^# TYPE (lifeline_kubernetes\w+)", await response.text(), re.MULTILINE)
@@ -80,7 +80,7 @@ async def test_a_terminating_pod_gets_no_request_and_its_stream_moves_in_time(st
     assert heard == await ask(new, 150)
     assert await proxy.metric("lifeline_retries_total", reason="drained") == 1
     await await_fleet(proxy, {"new": "ready"})
-    assert not proxy.incidents()
+    assert not await proxy.incidents()
 
 
 async def test_requests_wait_for_a_pod_that_has_no_address_yet(stage, api, gateway):
@@ -91,7 +91,7 @@ async def test_requests_wait_for_a_pod_that_has_no_address_yet(stage, api, gatew
     api.pods["portless"]["spec"]["containers"][0]["ports"] = []
     proxy = await gateway(ready=False, hold={"grace": 0})
     await await_fleet(proxy, {"first": "starting"})
-    assert {line["pod"] for line in proxy.logs("ignoring a pod")} == {"gateway", "portless"}
+    assert {line["pod"] for line in await proxy.logs("ignoring a pod")} == {"gateway", "portless"}
 
     answer = asyncio.create_task(ask(proxy))
     await proxy.await_metric("lifeline_requests_held", 1)

@@ -11,7 +11,7 @@ QUICK = {"health": HANGS_FAST, "restart": {"backoff": 0.05}}
 
 
 def told(proxy, text):
-    return {line["backend"] for line in proxy.logs() if text in line["event"]}
+    return {line["backend"] for line in proxy.written() if text in line["event"]}
 
 
 async def test_one_hung_pod_goes_at_a_time_until_its_replacement_serves(stage, api, gateway):
@@ -25,7 +25,7 @@ async def test_one_hung_pod_goes_at_a_time_until_its_replacement_serves(stage, a
 
     api.refusals["eviction"] = 429
     await engine.fault("hang")
-    await eventually(lambda: len(proxy.logs("restart failed")) >= 3)
+    await proxy.logged("restart failed", 3)
     del api.refusals["eviction"]
     assert await proxy.metric("lifeline_kubernetes_evictions_total", outcome="throttled") >= 3
     assert await proxy.metric("lifeline_kubernetes_evictions_total", outcome="blocked") == 0
@@ -34,7 +34,7 @@ async def test_one_hung_pod_goes_at_a_time_until_its_replacement_serves(stage, a
     second = ({"a", "b"} - {first}).pop()
 
     container = api.add_pod("replacement", fresh.url, pending=True)
-    await eventually(lambda: proxy.logs("backend left") and second in told(proxy, "waits its turn"))
+    await eventually(lambda: proxy.written("backend left") and second in told(proxy, "waits its turn"))
     answer = asyncio.create_task(ask(proxy))
     await proxy.await_metric("lifeline_requests_held", 1)
     assert api.evictions == [first]
@@ -58,12 +58,14 @@ async def test_only_a_dead_engine_that_the_kubelet_leaves_alone_is_evicted(stage
     settings = {"health": {"startup_timeout": 3}, "restart": {"backoff": 0.05}}
     proxy = await gateway({"evict": True, "evict_after": 5, "leases": 1}, ready=False, **settings)
     await proxy.await_state("ready", "looping")
-    await eventually(lambda: proxy.history("lingering") == proxy.history("looping") == ["ready"])
+    await proxy.await_state("ready", "lingering")
+    assert await proxy.history("lingering") == await proxy.history("looping") == ["ready"]
 
     await engine.fault("die")
     api.set_status("looping", looping.exit(1))
 
     await eventually(lambda: api.evictions and told(proxy, "has never answered"))
+    await proxy.log_text()
     assert told(proxy, "kubernetes.evict_after") == {"lingering"}
     assert told(proxy, "the kubelet is restarting") == {"looping"}
     assert told(proxy, "has never answered") == {"out-of-reach"}
@@ -106,4 +108,4 @@ async def test_an_operators_restart_waits_for_each_new_pod(stage, api, gateway):
     await await_fleet(proxy, {"c": "ready"})
     api.add_pod("d", engine.url)
     assert (await operator.await_restart(restart))["state"] == "done"
-    assert not proxy.incidents()
+    assert not await proxy.incidents()

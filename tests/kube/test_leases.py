@@ -24,7 +24,7 @@ async def supervise(stage, api, **kubernetes):
 
 async def hang(proxy):
     await ask(proxy)
-    await proxy.simulator("replica-0").fault("hang")
+    await proxy.fault("replica-0", "hang")
     await proxy.await_state("dead")
 
 
@@ -36,7 +36,7 @@ async def test_a_kill_waits_for_a_lease_and_gives_it_back(stage, api, forked_eng
 
     await hang(proxy)
     await eventually(lambda: api.calls.count("leases") >= 2)
-    assert proxy.history("replica-0")[-1] == "dead"
+    assert (await proxy.history("replica-0"))[-1] == "dead"
     spec["renewTime"] = stamp(time.time() - 901)  # Its holder is gone.
 
     await eventually(lambda: holders(api) == ["own"])
@@ -54,6 +54,6 @@ async def test_without_the_api_server_a_kill_only_waits_longer(stage, api, forke
     await hang(proxy)
 
     await proxy.await_state("ready")
-    events = [line["event"] for line in proxy.logs()]
+    events = [line["event"] for line in await proxy.logs()]
     order = ["cannot take a Lease", "going ahead without a Lease", "backend restarting"]
     assert [event for event in events if event in order] == order

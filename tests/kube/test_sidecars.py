@@ -15,7 +15,7 @@ async def test_a_lifeline_that_is_known_only_by_its_answers_is_left_to_it(
     whole = await ask(proxy, 40)
 
     for fault in ("die", "hang"):
-        await inner.simulator("replica-0").fault(fault, after_tokens=10)
+        await inner.fault("replica-0", fault, after_tokens=10)
         assert await ask(proxy, 40) == whole
 
     await eventually(lambda: len(api.events) == 4)
@@ -25,6 +25,6 @@ async def test_a_lifeline_that_is_known_only_by_its_answers_is_left_to_it(
 
     inner.kill()
     await await_fleet(proxy, {"vllm-0": "dead"})
-    await eventually(lambda: len(proxy.logs("incident")) == 3)
+    assert len(await proxy.logged("incident", 3)) == 3
     assert (await ask(proxy)).error["error"]["code"] == "no_healthy_backend"
     assert set(api.calls) == {"pods", "watch", "events"}

@@ -20,7 +20,6 @@ import pytest
 from proxy.config import Settings
 from tests.harness.processes import LIFELINE, SIMULATE, Proxy, Simulator, unused_port
 from tests.harness.streams import CHAT, hear
-from tests.harness.waiting import eventually
 from tests.resume.asks import USAGE, chat
 
 ROOT = Path(__file__).parents[2]
@@ -72,8 +71,8 @@ async def assert_whole_despite(stage, proxy, interruption):
 
 async def assert_survives_a_crash_and_drains(stage, proxy):
     async def kill_the_engines():
-        for line in proxy.logs("engine started"):
-            os.kill(line["pid"], signal.SIGKILL)
+        for pid in [await proxy.engine_pid(name) for name in await proxy.states()]:
+            os.kill(pid, signal.SIGKILL)
 
     async def stop():
         proxy.process.send_signal(signal.SIGTERM)
@@ -174,7 +173,7 @@ async def test_the_unit_starts_reloads_and_stops(stage, unit, tmp_path):
     await proxy.await_listening()
     await proxy.await_features(2)
     assert await reload()
-    await eventually(lambda: proxy.logs("reloaded"))
+    await proxy.logged("reloaded")
 
     settings.write_text(f"{example}\nprot: 1\n")
     assert not await reload()

@@ -83,7 +83,7 @@ async def crash_under_a_stream(stage, gateway, pods, **options):
         if events == 8:
             for name, pod in pods.items():
                 if await gateway.metric("lifeline_backend_requests_in_flight", backend=name):
-                    killed.append((name, pod.engine("replica-0")["pid"]))
+                    killed.append((name, await pod.engine_pid("replica-0")))
             os.kill(killed[0][1], signal.SIGKILL)
 
     heard = await hear(stage.http, gateway, CHAT, LONG, on_event=kill, **options)
@@ -134,8 +134,8 @@ async def test_alerts_and_the_dashboard_through_a_bad_day(stage, api):
     ]
     await gateway.await_state("ready")
 
-    await pods["a"].simulator("replica-0").fault("error", count=1)
-    await pods["b"].simulator("replica-0").fault("error", count=1)
+    await pods["a"].fault("replica-0", "error", count=1)
+    await pods["b"].fault("replica-0", "error", count=1)
     assert (await post(stage, gateway, chat(max_tokens=3)))[0] == 502
     await prometheus.await_alert("LifelineRetryBudgetSpent")
     await prometheus.await_alert("LifelineRequestsLost")
@@ -149,7 +149,7 @@ async def test_alerts_and_the_dashboard_through_a_bad_day(stage, api):
     while not await prometheus.now('ALERTS{alertname="LifelineEngineCrashLooping"}'):
         await pods["a"].await_state("ready")
         assert await pods["a"].metric("lifeline_engine_deaths_total") < 6
-        os.kill(pods["a"].engine("replica-0")["pid"], signal.SIGKILL)
+        os.kill(await pods["a"].engine_pid("replica-0"), signal.SIGKILL)
         await prometheus.await_scrapes()
 
     await gateway.reconfigure(hold={"grace": 0, "timeout": 0})  # For the refusal below.

@@ -72,7 +72,7 @@ async def test_supervised_replicas_are_told_apart_by_a_label(stage):
 
     async def both_carried():
         # An engine gains series as Lifeline's first probes finish.
-        direct = samples_in(await scrape(proxy, proxy.engine("replica-0")["url"]))
+        direct = samples_in(await scrape(proxy, (await proxy.simulator("replica-0")).url))
         names = {sample.name for sample in direct if sample.name.startswith("vllm:")}
         assert names
         text = await scrape(proxy)

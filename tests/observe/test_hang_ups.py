@@ -26,7 +26,7 @@ async def losses(proxy):
     counts = [await proxy.metric("lifeline_requests_lost_total", phase=phase) for phase in phases]
     status = await Operator(proxy).get("/status")
     assert status["requests"]["lost"] == sum(each["lost"] for each in status["incidents"]) == sum(counts)
-    assert len(proxy.logs("client gave up")) == sum(counts)
+    assert len(await proxy.logs("client gave up")) == sum(counts)
     assert ("No request was lost" in status["summary"]) == (not sum(counts))
     return counts
 

@@ -15,7 +15,6 @@ import pytest
 from proxy.config import LogSettings
 from proxy.runtime.log_sink import MAX_PENDING, LogSink
 from proxy.runtime.logs import Logs, describe_error, redact
-from tests.forwarding.log_checks import flush_log
 from tests.forwarding.raw_http import CHAT, ask, request
 from tests.forwarding.scripted import STREAMED, answer, event, sends, stream
 from tests.harness.processes import LIFELINE, SIMULATE, clean_environment
@@ -50,10 +49,9 @@ async def test_json_lines_carry_the_request_id_and_no_prompt_or_key(stage, engin
     ):
         assert (await ask(proxy, refused)).status in (400, 404)
     unusable = await ask(proxy, request("/other", headers=[("X-Request-Id", "SECRET\twith space")]))
-    await flush_log(proxy)
 
-    assert "SECRET" not in proxy.output
-    lines = [json.loads(line) for line in proxy.output.split("\n")[:-1]]
+    assert "SECRET" not in await proxy.log_text()
+    lines = [json.loads(line) for line in (await proxy.log_text()).split("\n")[:-1]]
     assert all({"event", "level", "timestamp"} <= line.keys() for line in lines)
 
     def about(request_id):

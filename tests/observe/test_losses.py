@@ -2,7 +2,6 @@
 
 from tests.forwarding.raw_http import ask, chunk, request
 from tests.forwarding.scripted import STREAM_HEAD, STREAMED, answer, event, sends
-from tests.harness.waiting import eventually
 
 HOP = ("x-lifeline-hop", "1")
 
@@ -29,7 +28,7 @@ async def test_the_end_of_a_drained_and_idle_engine_is_no_death(stage):
         assert response.ok
     for each in engines:
         each.child.kill()
-    await eventually(lambda: len(proxy.logs("backend dead")) == 2)
+    assert len(await proxy.logged("backend dead", 2)) == 2
 
     assert await proxy.metric("lifeline_engine_deaths_total", backend="backend-0") == 0
     assert await proxy.metric("lifeline_engine_deaths_total", backend="backend-1") == 1

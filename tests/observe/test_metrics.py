@@ -108,7 +108,7 @@ async def test_a_death_shows_as_held_requests_a_restart_and_a_time_to_recover(st
     assert [name for name in outage if f'{name}{{backend="gpu"}} 0.0' not in before] == []
 
     gate.unlink()
-    os.kill(proxy.engine("gpu")["pid"], signal.SIGKILL)
+    os.kill(await proxy.engine_pid("gpu"), signal.SIGKILL)
     await proxy.await_metric("lifeline_engine_restarts_total", 1)
     assert await proxy.metric("lifeline_backend_state", backend="gpu", state="starting") == 1
     held = asyncio.create_task(stage.openai(proxy).chat.completions.create(**HELLO))

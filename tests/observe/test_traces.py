@@ -120,9 +120,9 @@ async def test_each_attempt_is_a_child_span_and_the_engines_parent(stage, engine
     assert {"service.name": "lifeline", "region": "north"}.items() <= collector.resource.items()
     assert collector.headers["x-team"] == "collector-secret"
     assert b"private" not in b"".join(collector.bodies)
-    assert "private" not in proxy.output
-    assert "secret" not in proxy.output
-    assert "Header format invalid" in proxy.logs("tracing")[0]["reason"]
+    assert "private" not in await proxy.log_text()
+    assert "secret" not in await proxy.log_text()
+    assert "Header format invalid" in (await proxy.logged("tracing"))[0]["reason"]
 
 
 async def test_a_resumed_stream_is_one_trace_which_a_shutdown_sends(stage, collector):
@@ -160,7 +160,7 @@ async def test_a_resumed_stream_is_one_trace_which_a_shutdown_sends(stage, colle
     assert events["attempt failed"] == {
         "lifeline.backend": victim,
         "error.type": "engine_dead",
-        "lifeline.incident": proxy.incidents()[0]["id"],
+        "lifeline.incident": (await proxy.await_incident())["id"],
     }
 
 
@@ -177,7 +177,7 @@ async def test_a_collector_that_hangs_holds_up_no_request_and_no_shutdown(stage,
     assert [(await ask(proxy, request())).status for _ in range(10)] == [200] * 10
     proxy.process.send_signal(signal.SIGTERM)
     assert await proxy.await_exit(20) == 0  # The SDK's own patience is 30 s.
-    assert ["Queue full" in line["reason"] for line in proxy.logs("tracing")] == [True]
+    assert ["Queue full" in line["reason"] for line in await proxy.logs("tracing")] == [True]
 
 
 @pytest.mark.parametrize("settings", [{}, {"enabled": True}])
@@ -189,8 +189,8 @@ async def test_when_off_nothing_is_imported_and_the_context_passes_unchanged(sta
         SAMPLED,
         "a=1",
     )
-    assert "proxy.worker.tracing.setup" in proxy.output
-    assert "opentelemetry" not in proxy.output
+    await proxy.await_output("proxy.worker.tracing.setup")
+    assert "opentelemetry" not in await proxy.log_text()
 
 
 async def test_what_cannot_work_stops_the_start_with_advice(stage, engine):

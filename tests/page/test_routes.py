@@ -5,7 +5,6 @@ import re
 
 from tests.harness.processes import LIFELINE, Proxy
 from tests.harness.streams import CHAT
-from tests.harness.waiting import eventually
 
 TOKEN = "correct-horse-battery-staple"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -48,7 +47,7 @@ async def test_files_are_public_and_history_is_not_and_there_is_no_demo(stage, h
         async with http.post(proxy.url + CHAT, json=body) as response:
             await response.read()
     await proxy.await_state("dead", "backend-0")
-    await eventually(lambda: len(proxy.logs("request")) == 2)
+    assert len(await proxy.logged("request", 2)) == 2
     news = await history(before["now"])
     totals = {key: sum(step[key] for step in news["traffic"]) for key in ("finished", "saved", "lost")}
     assert totals == {"finished": 2, "saved": 1, "lost": 0}

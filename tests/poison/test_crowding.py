@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("forked_engines")
 
 async def test_concurrency_falls_until_the_errors_stop_and_then_rises(stage):
     proxy = await stage.run("--era", "0.5")
-    engine = proxy.simulator("replica-0")
+    engine = await proxy.simulator("replica-0")
     await engine.fault("too-many-files", limit=6)
     crowd = Bystanders(stage, proxy, 24)
 
@@ -27,13 +27,13 @@ async def test_concurrency_falls_until_the_errors_stop_and_then_rises(stage):
 
     await eventually(has_risen)
     await crowd.stop()
-    assert "dead" not in proxy.history("replica-0")
+    assert "dead" not in await proxy.history("replica-0")
     assert await proxy.metric("lifeline_quarantined_requests") == 0
 
 
 async def test_an_engine_that_fails_even_one_request_at_a_time_is_restarted(stage):
     proxy = await stage.run("--era", "0.5")
-    await proxy.simulator("replica-0").fault("too-many-files", limit=0)
+    await proxy.fault("replica-0", "too-many-files", limit=0)
     client = stage.openai(proxy)
 
     await asyncio.gather(*(client.chat.completions.create(**chat(f"Hi {number}")) for number in range(4)))

@@ -7,7 +7,6 @@ import signal
 import pytest
 
 from tests.harness.streams import CHAT, hear
-from tests.harness.waiting import eventually
 from tests.poison.cast import ASSERT, POISON, Bystanders, broken, fragile, post, refusal
 from tests.resume.asks import chat
 
@@ -100,10 +99,10 @@ async def test_a_plain_sigkill_does_not_queue_long_answers_one_behind_another(st
 async def test_an_innocent_suspect_is_not_lost_beside_a_ready_replica(stage):
     flags = "--startup-delay", 4, "--prefill-delay", 0.5, "--exit-delay", 0.1
     proxy = await stage.run(*flags, replicas=2, hold={"timeout": 2}, poison={"max_wait": 1})
-    await eventually(lambda: len(proxy.logs("engine features learned")) == 2)
+    await proxy.await_features(2)
     answers = asyncio.gather(*(hear(stage.http, proxy, CHAT, chat(f"Hi {number}")) for number in range(4)))
     await proxy.await_metric("lifeline_backend_requests_in_flight", 4)
-    await proxy.simulator("replica-0").fault("die", cause=ASSERT)
+    await proxy.fault("replica-0", "die", cause=ASSERT)
     assert [heard.error for heard in await answers] == [None] * 4
 
 
@@ -113,7 +112,7 @@ async def test_killing_two_engines_together_under_load_quarantines_nobody(stage)
     for round_ in range(1, 4):
         await proxy.await_state("ready")
         await asyncio.sleep(1)
-        for pid in [proxy.engine(f"replica-{number}")["pid"] for number in (0, 1)]:
+        for pid in [await proxy.engine_pid(f"replica-{number}") for number in (0, 1)]:
             os.kill(pid, signal.SIGKILL)
             await asyncio.sleep(0.02 * round_)
         await proxy.await_metric("lifeline_engine_deaths_total", 2 * round_)
@@ -128,7 +127,7 @@ async def test_the_last_replica_is_spared_while_a_driver_restarts_another(stage)
     ]
     proxy = await stage.lifeline("serve", backends=backends)
     poison = asyncio.ensure_future(refusal(stage.openai(proxy), **POISON))
-    await eventually(lambda: proxy.logs("incident"))
+    await proxy.logged("incident")
     poison.cancel()
     assert await broken(engines) == 1
 

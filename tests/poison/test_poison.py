@@ -41,7 +41,7 @@ async def test_it_kills_two_of_three_whatever_the_client_retries(stage, fault, s
     await crowd.stop()
     assert await deaths(proxy) == 2
     assert await proxy.metric("lifeline_quarantined_requests") == 1
-    assert "DEADLY" not in proxy.output
+    assert "DEADLY" not in await proxy.log_text()
 
 
 async def test_a_client_cannot_escape_the_quarantine_by_posing_as_a_lifeline(stage):
@@ -97,10 +97,11 @@ async def test_one_that_hangs_engines_is_stopped_although_its_client_has_left(st
     proxy = await stage.run(*fragile("hang"), replicas=3, health={"stall_after": 0.5, "hung_after": 2})
     client = stage.openai(proxy)
     await asyncio.gather(*(client.chat.completions.create(**chat(f"Hi {number}")) for number in range(6)))
+    engines = [await proxy.simulator(f"replica-{number}") for number in range(3)]
     poison = asyncio.ensure_future(refusal(client, **POISON))
 
     async def two_are_hung():
-        states = [await proxy.simulator(f"replica-{number}").stat("state") for number in range(3)]
+        states = [await engine.stat("state") for engine in engines]
         return states.count("hung") == 2
 
     await eventually(two_are_hung)
@@ -113,7 +114,7 @@ async def test_the_last_replica_is_spared_while_another_restarts(stage):
     proxy = await stage.run(*fragile(cause=ASSERT), "--startup-delay", 0.5, replicas=2)
     error = await refusal(stage.openai(proxy), **POISON)
     assert (error.code, error.body["cause"]) == ("request_quarantined", "device_side_assert")
-    changes = [line["state"] for line in proxy.logs() if line.get("state") in ("ready", "dead")]
+    changes = [line["state"] for line in await proxy.logs() if line.get("state") in ("ready", "dead")]
     assert changes[2:5] == ["dead", "ready", "dead"]
 
 
@@ -121,10 +122,10 @@ async def test_an_innocent_suspect_is_not_blamed_for_a_poison_that_arrives_durin
     proxy = await stage.run(*fragile(), "--prefill-delay", 0.5)
     client = stage.openai(proxy)
     innocent = asyncio.ensure_future(hear(stage.http, proxy, CHAT, chat()))
-    for kill in (proxy.simulator("replica-0").fault("crash"), refusal(client, **POISON)):
+    for kill in (proxy.fault("replica-0", "crash"), refusal(client, **POISON)):
         await proxy.await_metric("lifeline_backend_requests_in_flight", 1)
         outcome = await kill
-        await eventually(lambda: proxy.logs("backend dead"))
+        await proxy.logged("backend dead")
 
     assert outcome.code == "request_quarantined"
     assert (await innocent).error is None
@@ -180,7 +181,7 @@ async def test_operators_list_and_release(stage, tmp_path):
 async def test_quarantine_ends_and_keeps_no_request(stage):
     proxy = await stage.run(*fragile(), replicas=2, poison={"quarantine_for": 3})
     await refusal(stage.openai(proxy), **POISON)
-    [line] = await eventually(lambda: proxy.logs("suspect quarantined"))
+    [line] = await proxy.logged("suspect quarantined")
     async with stage.http.get(f"{proxy.admin_url}/admin/v1/quarantine/{line['fingerprint']}") as response:
         assert (await response.json())["request"] is None
     await proxy.await_metric("lifeline_quarantined_requests", 0)
@@ -189,7 +190,7 @@ async def test_quarantine_ends_and_keeps_no_request(stage):
 async def test_a_suspect_that_waits_too_long_goes_untried(stage):
     doomed, survivor = await stage.simulators(2, "--prefill-delay", 2)
     proxy = await stage.serve(doomed, survivor, poison={"max_wait": 0.1})
-    await eventually(lambda: len(proxy.logs("engine features learned")) == 2)
+    await proxy.await_features(2)
     streams = asyncio.gather(*(hear(stage.http, proxy, CHAT, chat(f"Hi {number}")) for number in range(6)))
     await proxy.await_metric("lifeline_backend_requests_in_flight", 6)
     await doomed.fault("crash")

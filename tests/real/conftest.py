@@ -21,7 +21,7 @@ async def stage(tmp_path_factory):
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def rig(stage, vllm):
     """A second Lifeline, which reaches the module's engine through cutters."""
-    engine = SimpleNamespace(url=vllm.proxy.engine("replica-0")["url"])
+    engine = SimpleNamespace(url=(await vllm.proxy.simulator("replica-0")).url)
     # A cutter shows no token until the answer is whole, which must not look like a stall.
     rig = await Rig(stage).front(engine, health={"stall_after": 600, "hung_after": 900, "interval": 1})
     for cutter in rig.cutters:

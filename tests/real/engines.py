@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from tests.harness.processes import Proxy
-from tests.harness.waiting import eventually
 
 START_TIMEOUT = 900
 FAULTS = {
@@ -33,14 +32,14 @@ class Deployment:
             "temperature": 0,
         } | fields
 
-    def processes(self, backend):
-        api = psutil.Process(self.proxy.engine(backend)["pid"])
+    async def processes(self, backend):
+        api = psutil.Process(await self.proxy.engine_pid(backend))
         return [api, *(child for child in api.children(recursive=True) if not are_gone([child]))]
 
-    def hit(self, backend, fault):
+    async def hit(self, backend, fault):
         """Returns the engine's processes."""
         part, number = FAULTS[fault]
-        api, *children = processes = self.processes(backend)
+        api, *children = processes = await self.processes(backend)
         named = [child for child in children if "EngineCore" in " ".join(child.cmdline())]
         # Old releases give their engine process no title, but it holds the model.
         core = max(named or children or [api], key=lambda process: process.memory_info().rss)
@@ -60,10 +59,10 @@ async def deploy(stage, replicas=1, variable="LIFELINE_TEST_ENGINE", flags=(), *
         "run", "--replicas", replicas, "--", *command, *flags, ready=False, **settings
     )
     await proxy.await_state("ready", timeout=START_TIMEOUT)
-    await eventually(lambda: len(proxy.logs("engine features learned")) == replicas, START_TIMEOUT)
+    features, *_ = await proxy.logged("engine features learned", replicas, START_TIMEOUT)
     async with stage.http.get(f"{proxy.url}/v1/models") as response:
         model = (await response.json())["data"][0]["id"]
-    return Deployment(proxy, model, proxy.logs("engine features learned")[0]["token_ids"])
+    return Deployment(proxy, model, features["token_ids"])
 
 
 def are_gone(processes):

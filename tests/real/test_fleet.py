@@ -26,7 +26,7 @@ async def vllm(stage):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def gateway(stage, vllm):
-    real = {"name": "real", "url": vllm.proxy.engine("replica-0")["url"], "api_key": "engine-key"}
+    real = {"name": "real", "url": (await vllm.proxy.simulator("replica-0")).url, "api_key": "engine-key"}
     other = await stage.simulator("--allowed-origins", f'["{PAGE}"]')
     return await stage.lifeline(
         "serve",
@@ -48,7 +48,7 @@ async def test_its_model_is_found_by_name_and_by_alias(stage, vllm, gateway):
 
 
 async def test_its_own_404_is_understood(stage, vllm):
-    backend = {"url": vllm.proxy.engine("replica-0")["url"], "api_key": "engine-key"}
+    backend = {"url": (await vllm.proxy.simulator("replica-0")).url, "api_key": "engine-key"}
     proxy = await stage.lifeline("serve", backends=[backend], routing={"forward_unknown": True})
     with pytest.raises(openai.NotFoundError, match="These do") as caught:
         await stage.openai(proxy, api_key="engine-key").chat.completions.create(
@@ -58,7 +58,7 @@ async def test_its_own_404_is_understood(stage, vllm):
 
 
 async def test_cors_is_the_engines_and_the_route_that_it_leaves_open_is_guarded(stage, vllm, gateway):
-    engine = SimpleNamespace(url=vllm.proxy.engine("replica-0")["url"], http=stage.http)
+    engine = SimpleNamespace(url=(await vllm.proxy.simulator("replica-0")).url, http=stage.http)
     body = vllm.chat("Hello", max_tokens=1)
     for origin, expected in (PAGE, [PAGE]), (STRANGER, []):
         assert allowed(await preflight(engine, origin)) == expected
@@ -72,7 +72,7 @@ async def test_a_stored_response_is_found_for_its_maker_alone_and_is_gone_after_
     if not vllm.is_current:
         pytest.skip("this release has no Responses API")
     fields = {"model": vllm.model, "max_output_tokens": 4}
-    real = {"url": vllm.proxy.engine("replica-0")["url"], "api_key": "engine-key"}
+    real = {"url": (await vllm.proxy.simulator("replica-0")).url, "api_key": "engine-key"}
     second = await stage.lifeline("serve", backends=[real], access={"keys": ["client-key", "other-key"]})
     response, _ = await create(stage.openai(second), **fields)
     with pytest.raises(openai.NotFoundError):
@@ -81,7 +81,7 @@ async def test_a_stored_response_is_found_for_its_maker_alone_and_is_gone_after_
     assert (await client.responses.retrieve(response.id)).output_text == response.output_text
     assert (await create(client, previous_response_id=response.id, **fields))[1] == "real"
 
-    vllm.hit("replica-0", "kill-api")
+    await vllm.hit("replica-0", "kill-api")
     with pytest.raises(openai.APIStatusError) as caught:
         await client.responses.retrieve(response.id)
     assert caught.value.code == "response_gone"

@@ -37,10 +37,10 @@ async def test_calls_and_an_aborted_response_outlive_the_engine(stage, vllm):
         hear(stage.http, proxy, *requests[0]), hear(stage.http, proxy, *requests[1], on_event=note)
     )
     await asyncio.wait_for(has_begun.wait(), 120)
-    vllm.hit("replica-0", "term-core")
+    await vllm.hit("replica-0", "term-core")
 
     assert await streams == expected
-    assert sorted(line["method"] for line in proxy.logs("resume")) == ["replay", "tokens"]
+    assert sorted(line["method"] for line in await proxy.logs("resume")) == ["replay", "tokens"]
 
 
 @pytest.mark.parametrize(

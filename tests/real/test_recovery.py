@@ -25,22 +25,25 @@ async def test_the_engine_is_killed_and_comes_back(stage, vllm):
     in_flight = asyncio.ensure_future(chat.create(**question))
     await proxy.await_metric("lifeline_backend_requests_in_flight", 1)
 
-    killed_at, processes = time.monotonic(), vllm.hit("replica-0", "kill-core")
+    killed_at, processes = time.monotonic(), await vllm.hit("replica-0", "kill-core")
     following = asyncio.ensure_future(chat.create(**question))
-    await eventually(lambda: "dead" in proxy.history("replica-0"), 60)
+    await proxy.logged("backend dead", timeout=60)
     noticed = time.monotonic() - killed_at
     answers = await asyncio.gather(in_flight, following)
 
     assert [answer.choices[0].message.content for answer in answers] == [expected] * 2
     assert are_gone(processes)
     assert await proxy.metric("lifeline_engine_restarts_total") == 1
-    failures = [line["detail"] for line in proxy.logs("retrying")]
-    [death], outage = proxy.logs("backend dead"), await proxy.metric("lifeline_recovery_duration_seconds_sum")
+    failures = [line["detail"] for line in await proxy.logs("retrying")]
+    [death], outage = (
+        await proxy.logs("backend dead"),
+        await proxy.metric("lifeline_recovery_duration_seconds_sum"),
+    )
     print(f"\nsaw {failures}; dead after {noticed:.1f} s ({death['reason']}); back after {outage:.0f} s")
 
 
 async def test_a_clients_mistake_is_passed_on_and_harms_nothing(stage, vllm):
-    history = vllm.proxy.history("replica-0")
+    history = await vllm.proxy.history("replica-0")
     # An unknown model is refused before it reaches the engine.
     for fields, status, attempts in (
         ({"model": "EngineDeadError"}, 404, "0"),
@@ -49,7 +52,7 @@ async def test_a_clients_mistake_is_passed_on_and_harms_nothing(stage, vllm):
         body = vllm.chat("Hello", **fields)
         async with stage.http.post(f"{vllm.proxy.url}/v1/chat/completions", json=body) as response:
             assert (response.status, response.headers["x-lifeline-attempts"]) == (status, attempts)
-    assert vllm.proxy.history("replica-0") == history
+    assert await vllm.proxy.history("replica-0") == history
 
 
 async def test_a_client_that_leaves_stops_the_generation(stage, vllm):
@@ -73,7 +76,7 @@ async def test_a_client_that_leaves_stops_the_generation(stage, vllm):
 
 
 async def test_no_engine_process_or_shared_memory_outlives_a_killed_lifeline(vllm):
-    processes = vllm.processes("replica-0")
+    processes = await vllm.processes("replica-0")
     opened = {file.path for process in processes for file in process.open_files()}
     segments = [Path(path) for path in opened if path.startswith("/dev/shm/psm_")]
     vllm.proxy.process.kill()

@@ -56,7 +56,7 @@ async def test_greedy_streams_equal_the_unbroken_ones(stage, vllm, fault):
 
     # Sent in turn, the copies of a request go to different replicas.
     replicas, streams, progress = len(await proxy.states()), [], {}
-    resumed_before = len(proxy.logs("resume"))
+    resumed_before = len(await proxy.logs("resume"))
     for request in bodies:
         for _ in range(replicas):
 
@@ -66,10 +66,10 @@ async def test_greedy_streams_equal_the_unbroken_ones(stage, vllm, fault):
             streams.append(asyncio.ensure_future(hear(stage.http, proxy, *request, on_event=note)))
             await proxy.await_metric("lifeline_backend_requests_in_flight", len(streams))
     await eventually(lambda: len(progress) == len(streams) and min(progress.values()) >= 6, 120)
-    processes = vllm.hit("replica-0", fault)
+    processes = await vllm.hit("replica-0", fault)
 
     assert await asyncio.gather(*streams) == [heard for heard in expected for _ in range(replicas)]
-    resumes = proxy.logs("resume")[resumed_before:]
+    resumes = (await proxy.logs("resume"))[resumed_before:]
     assert [line["outcome"] for line in resumes] == ["ok"] * len(bodies)
     await eventually(lambda: are_gone(processes), 120)
     print("\n" + ", ".join(f"{line['method']} after {line['gap_seconds']} s" for line in resumes))

@@ -78,7 +78,7 @@ async def test_a_removed_backend_finishes_its_streams_or_hands_them_on_at_the_de
     assert await stream_across(first, backends=[second.url]) == 0
     await await_backends(proxy, "backend-0")
     assert await stream_across(second, backends=[first.url], routing={"drain_timeout": 0}) == 1
-    assert not proxy.incidents()
+    assert not await proxy.incidents()
 
 
 async def test_a_config_maps_swapped_link_is_noticed_and_so_is_a_signal(stage, tmp_path):
@@ -128,14 +128,12 @@ async def test_a_bad_file_changes_nothing_and_says_why(stage):
         assert (failure["level"], reason in failure["reason"]) == ("error", True), failure
         assert [(await post(proxy, headers=key)).status for key in (bearer("the-key"), {})] == [200, 401]
     assert await proxy.metric("lifeline_last_reload_successful") == 0
-    assert "the-key" not in proxy.output
+    assert "the-key" not in await proxy.log_text()
 
     path.unlink()
     await proxy.reloading(lambda: path.write_text(good + "retry: {max_attempts: 1}"))
     assert await proxy.metric("lifeline_last_reload_successful") == 1
-    assert (await eventually(lambda: proxy.logs("these settings change only at a restart")))[0][
-        "settings"
-    ] == ["retry"]
+    assert (await proxy.logged("these settings change only at a restart"))[0]["settings"] == ["retry"]
 
 
 async def test_an_emptied_or_deleted_key_file_revokes_its_key_and_blocks_nothing(stage, tmp_path):
@@ -183,7 +181,7 @@ async def test_an_edit_to_vllms_file_stops_nothing_and_counts_from_the_next_star
     assert "Remove --uds" in (await operator.restart("replica-0"))["detail"]
     await proxy.reloading(lambda: path.write_text("api-key: first-key\napi-key: second-key\n"))
     assert "more than once" in (await operator.get("/status"))["last_reload"]["warnings"][0]
-    assert ((await post(proxy)).status, proxy.history("replica-0")) == (200, ["ready"])
+    assert ((await post(proxy)).status, await proxy.history("replica-0")) == (200, ["ready"])
 
     assert (await operator.restart("replica-0"))["state"] == "done"
     assert (await post(proxy)).status == 200
@@ -221,23 +219,23 @@ async def parent(stage):
 
 
 async def test_engines_whose_command_has_changed_are_replaced_in_turn(parent):
-    old = [parent.engine(name)["pid"] for name in "ab"]
+    old = [await parent.engine_pid(name) for name in "ab"]
     async with traffic(parent):
         await parent.reconfigure(backends=children("--max-num-seqs", "9"))
-        await eventually(lambda: len(parent.logs("engine started")) == 4)
+        assert len(await parent.logged("engine started", 4)) == 4
         await await_backends(parent, "a", "b")
-    events = [(line["event"], line.get("backend")) for line in parent.logs()]
+    events = [(line["event"], line.get("backend")) for line in await parent.logs()]
     last = {event: place for place, event in enumerate(events)}
     assert last["backend ready", "a"] < last["engine started", "b"]
     assert not any(map(psutil.pid_exists, old))
-    assert not parent.incidents()
+    assert not await parent.incidents()
 
 
 async def test_a_command_that_does_not_start_is_tried_on_only_one_and_can_be_mended(parent):
-    survivor, operator = parent.engine("b")["pid"], Operator(parent)
+    survivor, operator = await parent.engine_pid("b"), Operator(parent)
     async with traffic(parent):
         await parent.reconfigure(backends=children("--fail-start"))
-        await eventually(lambda: parent.logs("operator's restart ended"))
+        await parent.logged("operator's restart ended")
         assert await parent.states() == {"a": "ready", "b": "ready"}
         assert (await operator.get("/status"))["last_reload"]["outdated"] == ["a", "b"]
         assert await parent.metric("lifeline_last_reload_successful") == 0
@@ -246,7 +244,7 @@ async def test_a_command_that_does_not_start_is_tried_on_only_one_and_can_be_men
         mended = await operator.reload(backends=children())
     assert (mended["restart"], mended["outdated"]) == (None, [])
     assert await parent.metric("lifeline_last_reload_successful") == 1
-    assert (parent.engine("b")["pid"], len(parent.logs("engine started"))) == (survivor, 4)
+    assert (await parent.engine_pid("b"), len(await parent.logs("engine started"))) == (survivor, 4)
 
 
 @pytest.mark.parametrize(
@@ -266,7 +264,7 @@ async def test_the_only_replica_goes_back_to_the_last_command_that_served(stage,
         code, said = await lifeline("reload")
         assert (code, "a is back on the last command that served" in said) == (1, True), said
         assert await proxy.states() == {"a": "ready"}
-    assert proxy.logs("the new command did not start; going back to the last one that served")
+    await proxy.logged("the new command did not start; going back to the last one that served")
     assert "a is back on the last command that served" in (await lifeline("status"))[1]
 
 
@@ -286,13 +284,13 @@ async def test_a_changed_command_gets_the_guards_of_a_restart_and_gives_way_to_a
     proxy = await stage.lifeline("serve", backends=children()[:1], restart=QUICK, hold={"timeout": 0})
     operator, slow = Operator(proxy), children("--startup-delay", "600")[:1]
     refused = await operator.await_restart({"id": (await operator.reload(backends=slow))["restart"]})
-    assert ("hold.timeout" in refused["detail"], proxy.history("a")) == (True, ["ready"])
+    assert ("hold.timeout" in refused["detail"], await proxy.history("a")) == (True, ["ready"])
 
     forced = await operator.post("/reload", {"force": True})
-    await eventually(lambda: len(proxy.logs("engine started")) == 2)
+    assert len(await proxy.logged("engine started", 2)) == 2
     later = await operator.reload(backends=children("--fail-start")[:1])
     assert (await operator.get(f"/restarts/{forced['restart']}"))["state"] == "cancelled"
-    await eventually(lambda: len(proxy.logs("engine started")) >= 3)
+    await proxy.logged("engine started", 3)
     await operator.call("DELETE", f"/restarts/{later['restart']}")
     await await_life(proxy, 2, "a")  # Even so it goes back, and past the command that never served.
 
@@ -315,7 +313,7 @@ async def test_a_command_that_cannot_be_run_is_refused_and_stops_nothing(stage, 
     assert "a: command: ./engine" in await refusal(good | {"env": {"EDITED": "1"}})
     await operator.reload(backends=[good | {"weight": 2}])
     assert (await operator.get("/backends/a"))["weight"] == 2
-    assert proxy.history("a") == ["ready"]
+    assert await proxy.history("a") == ["ready"]
 
 
 async def test_a_launch_that_fails_is_undone_and_is_tried_again_on_request(parent, tmp_path):
@@ -323,8 +321,8 @@ async def test_a_launch_that_fails_is_undone_and_is_tried_again_on_request(paren
     program.write_text("#!/missing/python\n")
     reloaded = await operator.reload(backends=[{"name": name, "command": [str(program)]} for name in "ab"])
     assert "/missing/python" in (await operator.await_restart({"id": reloaded["restart"]}))["detail"]
-    assert parent.history("b") == ["ready"]
-    await parent.simulator("b").fault("exit")
+    assert await parent.history("b") == ["ready"]
+    await parent.fault("b", "exit")
     await await_life(parent, 2, "b")
     assert await parent.states() == {"a": "ready", "b": "ready"}
 
@@ -367,7 +365,7 @@ async def test_engines_that_are_renamed_and_edited_at_once_are_replaced_in_turn(
             backends=[each | {"name": name} for each, name in zip(edited, "xy", strict=True)]
         )
         await await_backends(parent, "x", "y")
-    events = [line["event"] for line in parent.logs() if line.get("backend") in ("x", "y")]
+    events = [line["event"] for line in await parent.logs() if line.get("backend") in ("x", "y")]
     assert [event for event in events if event in ("backend joined", "backend ready")] == [
         "backend joined",
         "backend ready",
@@ -382,7 +380,7 @@ async def test_an_unnamed_engine_is_left_running_when_its_place_in_the_list_chan
     await await_backends(proxy, "replica-1")
     assert (await operator.reload(backends=[second, first]))["restart"] is None
     await await_backends(proxy, "replica-0", "replica-1")
-    assert proxy.history("replica-1") == ["ready"]
+    assert await proxy.history("replica-1") == ["ready"]
 
 
 async def test_a_drain_outlasts_the_replacement_of_its_backend(stage, tmp_path):

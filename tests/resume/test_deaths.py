@@ -62,7 +62,7 @@ async def test_the_only_engine_is_killed_three_times_under_one_stream(stage):
                 # A stream that dies at its very first tokens would be taken for the culprit.
                 if events_on_this_engine >= 5 and len(killed) < 3:
                     events_on_this_engine = 0
-                    killed.add(pid := proxy.engine("replica-0")["pid"])
+                    killed.add(pid := await proxy.engine_pid("replica-0"))
                     os.kill(pid, signal.SIGKILL)
 
     assert (text, len(killed)) == (expected.text, 3)
@@ -72,7 +72,7 @@ async def test_the_only_engine_is_killed_three_times_under_one_stream(stage):
 async def test_a_hung_only_engine_is_restarted_and_its_stream_goes_on(stage):
     proxy = await stage.run(health={"stall_after": 0.5, "hung_after": 1.5})
     expected = await hear(stage.http, proxy, CHAT, LONG)
-    await proxy.simulator("replica-0").fault("hang", after_tokens=10)
+    await proxy.fault("replica-0", "hang", after_tokens=10)
     assert await hear(stage.http, proxy, CHAT, LONG) == expected
     assert await proxy.metric("lifeline_engine_restarts_total") == 1
 
@@ -93,7 +93,7 @@ async def test_an_engine_that_comes_back_as_another_release_is_asked_again(stage
     command = ["sh", "-c", script, "sh", *SIMULATE, "--token-delay", 0.002, "--port", "{port}"]
     proxy = await stage.lifeline("run", "--", *command, restart={"backoff": 0.05})
     expected = await hear(stage.http, proxy, CHAT, LONG)
-    await proxy.simulator("replica-0").fault("crash", after_tokens=10)
+    await proxy.fault("replica-0", "crash", after_tokens=10)
 
     heard = await hear(stage.http, proxy, CHAT, LONG)
 
@@ -170,5 +170,5 @@ async def test_an_aborted_response_that_cannot_be_resumed_does_not_look_whole(st
 async def test_an_only_engine_that_is_slow_to_die_costs_one_attempt(stage):
     proxy = await stage.run("--exit-delay", 2.5, retry={"max_attempts": 2})
     expected = await hear(stage.http, proxy, CHAT, LONG)
-    await proxy.simulator("replica-0").fault("abort-silent", after_tokens=10)
+    await proxy.fault("replica-0", "abort-silent", after_tokens=10)
     assert await hear(stage.http, proxy, CHAT, LONG) == expected

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.harness.streams import CHAT, COMPLETIONS, hear
-from tests.harness.waiting import eventually
 from tests.resume.asks import PARSERS, RUNNING_USAGE, TOOLS, USAGE, chat, completion
 
 FINAL_USAGE_ONLY = {"stream_options": {"include_usage": True, "continuous_usage_stats": False}}
@@ -79,7 +78,7 @@ async def test_an_engine_with_a_key_is_asked_with_the_clients(rig):
 
 async def test_an_older_release_that_slips_in_unnoticed_gets_the_plain_request(rig, stage):
     await rig.start()
-    await eventually(lambda: len(rig.proxy.logs("engine features learned")) == 2)
+    await rig.proxy.await_features(2)
     older = await stage.simulator("--era", "0.6", "--token-delay", 0)
     for cutter in rig.cutters:
         cutter.engine_url = older.url

@@ -141,7 +141,7 @@ async def test_requests_fall_back_from_a_stalled_engine_long_before_it_is_called
     proxy = await stage.serve(big, small, routing={"fallbacks": {"big": "small"}}, health=health)
     await big.fault("hang")
     assert route_of(await ask(proxy, "big")) == (200, "backend-1", "2")
-    assert not proxy.logs("suspect untried")  # It did not queue for a trial on the stalled engine.
+    assert not await proxy.logs("suspect untried")  # It did not queue for a trial on the stalled engine.
     await proxy.await_state("suspect", "backend-0")
     assert route_of(await ask(proxy, "big")) == (200, "backend-1", "1")
     await big.fault("clear")

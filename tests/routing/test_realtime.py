@@ -9,7 +9,6 @@ import pytest
 
 from tests.forwarding.raw_http import connect, request
 from tests.harness.processes import unused_port
-from tests.harness.waiting import eventually
 
 AUDIO = bytes(range(256)) * 4000
 HEARD = f" {len(AUDIO)}:{hashlib.sha256(AUDIO).hexdigest()[:8]}"
@@ -119,5 +118,5 @@ async def test_a_client_that_does_not_read_is_cut_off(stage):
         await deaf.send(handshake())
         assert (await deaf.read_head()).status == 101
         await deaf.send(b"\x81\xff" + len(echoed).to_bytes(8) + bytes(4) + echoed)
-        [line] = await eventually(lambda: proxy.logs("request"))
+        [line] = await proxy.logged("request")
     assert line["outcome"] == "client_stalled"

@@ -61,11 +61,14 @@ async def test_it_is_gone_once_its_engine_has_restarted(stage, forked_engines):
     proxy = await stage.run()
     client = stage.openai(proxy)
     response, _ = await create(client, max_output_tokens=2)
-    await proxy.simulator("replica-0").fault("crash")
+    await proxy.fault("replica-0", "crash")
     await proxy.await_metric("lifeline_recovery_duration_seconds_count", 1)
     with pytest.raises(openai.APIStatusError) as caught:
         await create(client, previous_response_id=response.id)
-    assert (caught.value.code, caught.value.body["incident"]) == ("response_gone", proxy.incidents()[0]["id"])
+    assert (caught.value.code, caught.value.body["incident"]) == (
+        "response_gone",
+        (await proxy.await_incident())["id"],
+    )
 
 
 async def test_it_outlasts_its_backends_removal_if_the_engine_is_listed_again(stage):

@@ -31,7 +31,7 @@ async def test_every_api_outlives_a_death_behind_a_sidecar_with_one_retry_in_all
 
     for api in APIS["current"]:
         whole = await clients.ask(api, stream=True)
-        await sidecar.simulator("replica-0").fault("die", after_tokens=5)
+        await sidecar.fault("replica-0", "die", after_tokens=5)
         assert await clients.ask(api, stream=True) == whole
 
     assert await gateway.metric("lifeline_resumes_total", method="tokens", outcome="ok") == 2
@@ -39,10 +39,12 @@ async def test_every_api_outlives_a_death_behind_a_sidecar_with_one_retry_in_all
     assert (
         await sidecar.metric("lifeline_retries_total") == await sidecar.metric("lifeline_resumes_total") == 0
     )
-    await eventually(lambda: [each["requests"]["saved"] for each in gateway.incidents()] == [1] * 4)
-    assert [each["cause"] for each in gateway.incidents()] == [CAUSE] * 4
-    assert sidecar.incidents()[0]["id"] in gateway.incidents()[0]["evidence"][0]
-    assert [each["requests"]["lost"] for each in sidecar.incidents()] == [0] * 4
+    await eventually(lambda: [each["requests"]["saved"] for each in gateway.saved_incidents()] == [1] * 4)
+    await eventually(lambda: len(sidecar.saved_incidents()) == 4)
+    in_front, behind = gateway.saved_incidents(), sidecar.saved_incidents()
+    assert [each["cause"] for each in in_front] == [CAUSE] * 4
+    assert behind[0]["id"] in in_front[0]["evidence"][0]
+    assert [each["requests"]["lost"] for each in behind] == [0] * 4
 
 
 async def test_the_gateway_shows_a_restart_its_cause_and_a_failure_to_start(stage, make_pod):
@@ -98,7 +100,7 @@ async def test_only_the_sidecar_declares_a_hang_and_restarts_the_engine(stage):
     await gateway.await_features(1)
     whole = await story(stage, gateway)
 
-    await sidecar.simulator("replica-0").fault("hang", after_tokens=10)
+    await sidecar.fault("replica-0", "hang", after_tokens=10)
 
     assert await story(stage, gateway) == whole
     assert (await gateway.await_incident())["hung"]
@@ -111,10 +113,10 @@ async def test_a_sidecar_that_drains_or_sleeps_has_not_died(stage):
     )
     gateway = await stage.serve(leaving, staying)
     await gateway.await_features(2)
-    await staying.simulator("replica-0").fault("sleep")
+    await staying.fault("replica-0", "sleep")
     await gateway.await_state("sleeping", "backend-1")
     hearing = await begin_story(stage, gateway, STORY | {"max_tokens": 1000, "ignore_eos": True})
-    await staying.simulator("replica-0").fault("clear")
+    await staying.fault("replica-0", "clear")
     await gateway.await_state("ready")
 
     leaving.process.terminate()
@@ -122,7 +124,7 @@ async def test_a_sidecar_that_drains_or_sleeps_has_not_died(stage):
     await gateway.await_state("draining", "backend-0")
     assert (await ask(stage, gateway))[0] == 200
     assert (await hearing).tokens == 1000
-    assert "dead" not in gateway.history("backend-1")
+    assert "dead" not in await gateway.history("backend-1")
     assert (await gateway.await_incident())["on_purpose"]
 
 
@@ -133,15 +135,15 @@ async def test_a_request_waits_for_its_model_while_the_sidecar_serves_another(st
         }
 
     sidecar = await stage.lifeline("serve", backends=[engine("simulated"), engine("other")])
-    await eventually(lambda: len(sidecar.logs("engine features learned")) == 2)
+    await sidecar.await_features(2)
     gateway = await stage.serve(sidecar, hold={"grace": 0.5})
-    await sidecar.simulator("replica-0").fault("crash")
-    await eventually(lambda: "dead" in sidecar.history("replica-0"))
+    await sidecar.fault("replica-0", "crash")
+    await sidecar.logged("backend dead", backend="replica-0")
 
     assert (await ask(stage, gateway))[0] == 200
-    assert gateway.history("backend-0") == ["ready"]
-    assert [line["attempts"] for line in await eventually(lambda: gateway.logs("request"))] == [1]
-    assert "api_key" not in gateway.output
+    assert await gateway.history("backend-0") == ["ready"]
+    assert [line["attempts"] for line in await gateway.logged("request")] == [1]
+    assert "api_key" not in await gateway.log_text()
 
 
 async def test_a_full_sidecar_passes_a_request_on_and_queues_do_not_add_up(stage):
@@ -212,7 +214,7 @@ async def test_only_a_refused_key_makes_a_canary_behind_a_sidecar_worth_a_warnin
     gateway = await stage.lifeline("serve", backends=backends, health={"canary_interval": 0.1})
 
     await eventually(lambda: canaries > 3 * len(listings))
-    assert "proved nothing" not in gateway.output
+    assert "proved nothing" not in await gateway.log_text()
     has_key = False
     await gateway.await_output("proved nothing.*health.api_key")
 

@@ -33,10 +33,9 @@ async def test_a_stream_outlives_a_crash_a_hang_an_oom_kill_and_an_operators_res
     await eventually(lambda: len(pod.exit_codes) == 4)
     assert await story(stage, pod) == whole
 
-    await eventually(lambda: len(pod.sidecar.logs("incident")) == 3)
-    causes = [line["cause"] for line in pod.sidecar.logs("incident")]
+    causes = [line["cause"] for line in await pod.sidecar.logged("incident", 3)]
     assert causes == ["illegal_memory_access", "unknown", "host_oom_kill"]
-    assert len(list((pod.volume / "state/incidents").glob("*.json"))) == 3
+    await eventually(lambda: len(list((pod.volume / "state/incidents").glob("*.json"))) == 3)
     assert await pod.sidecar.metric("lifeline_resumes_total", method="tokens", outcome="ok") == 2
 
 
@@ -63,7 +62,7 @@ async def test_an_engine_that_cannot_start_is_named_and_is_served_once_mended(st
         "--fail-start", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
     )
     await pod.start(ready=False, restart={"max_failed_starts": 2})
-    await eventually(lambda: "failed" in pod.sidecar.history("engine"))
+    await pod.sidecar.logged("backend failed")
     pod.may_start.clear()
     await pod.sidecar.await_state("failed")
 
@@ -83,7 +82,7 @@ async def test_the_time_for_a_start_begins_with_the_engines_container(make_pod):
     pod.may_start.clear()  # Its image is being pulled.
     await pod.start(ready=False, health={"startup_timeout": 1})
     await asyncio.sleep(2)
-    assert pod.sidecar.history("engine") == []
+    assert await pod.sidecar.history("engine") == []
 
     pod.may_start.set()
 
@@ -105,7 +104,7 @@ async def test_deleting_the_pod_finishes_its_streams_and_records_no_death(stage,
     assert (await hearing).tokens == 400
     await deletion
     assert pod.sidecar.process.returncode == pod.engine.process.returncode == 0
-    assert "dead" not in pod.sidecar.history("engine")
+    assert "dead" not in await pod.sidecar.history("engine")
 
 
 async def test_a_drain_has_a_deadline_and_ends_if_the_container_comes_back(stage, make_pod):
@@ -145,7 +144,7 @@ async def test_a_dead_sidecar_kills_nothing_and_the_next_one_carries_on(stage, m
     pod.obeys_probes = True
     assert (await ask(stage, pod))[0] == 200
     assert pod.kills == 1
-    assert not pod.sidecar.logs("incident")
+    assert not await pod.sidecar.logs("incident")
 
 
 async def test_a_death_that_no_sidecar_saw_is_diagnosed_by_the_next(stage, make_pod):
@@ -157,7 +156,7 @@ async def test_a_death_that_no_sidecar_saw_is_diagnosed_by_the_next(stage, make_
 
     await pod.start_sidecar()
 
-    assert (await eventually(lambda: pod.sidecar.logs("incident")))[0]["cause"] == "illegal_memory_access"
+    assert (await pod.sidecar.logged("incident"))[0]["cause"] == "illegal_memory_access"
 
 
 async def test_a_verdict_that_the_kubelet_ignores_is_reported_and_withdrawn(stage, make_pod):
@@ -167,7 +166,7 @@ async def test_a_verdict_that_the_kubelet_ignores_is_reported_and_withdrawn(stag
     await pod.simulator.fault("hang")
     asking = asyncio.create_task(ask(stage, pod))
 
-    [complaint, *_] = await eventually(lambda: pod.sidecar.logs("restart failed"))
+    [complaint, *_] = await pod.sidecar.logged("restart failed")
     assert "livenessProbe" in complaint["reason"]
     await pod.simulator.fault("clear")
     assert (await asking)[0] == 200

@@ -78,13 +78,13 @@ class Soak:
         figures = {name: int(await self.proxy.metric(f"lifeline_{name}_total")) for name in totals}
         figures["resumes"] = int(await self.proxy.metric("lifeline_resumes_total", outcome="ok"))
         quarantined = await self.proxy.metric("lifeline_quarantined_requests")
-        verdicts = self.proxy.logs("suspect quarantined")
+        verdicts = await self.proxy.logs("suspect quarantined")
         self.findings.expect(Check.INNOCENT, not (quarantined or verdicts), f"{quarantined:g}: {verdicts}")
-        self._examine_lives()
+        await self._examine_lives()
         self.proxy.process.send_signal(signal.SIGTERM)
         code = await self.proxy.await_exit(60)
         self.findings.expect(Check.QUIET, code == 0, f"it exited with {code}")
-        for line in self.proxy.logs("internal error"):
+        for line in await self.proxy.logs("internal error"):
             self.findings.add(Check.QUIET, str(line))
         return {"requests": dict(outcomes), "acts": dict(self.havoc.done), "lifeline": figures}
 
@@ -99,10 +99,10 @@ class Soak:
         ):
             self.findings.expect(check, holds, f"{last}, from {warm if check is Check.MEMORY else cold}")
 
-    def _examine_lives(self):
+    async def _examine_lives(self):
         """No verdict of death, and no exit, may lack a fault or an order to explain it."""
         pids, harmed = {}, self.havoc.harmed
-        for line in self.proxy.logs():
+        for line in await self.proxy.logs():
             name = line.get("backend")
             if line["event"] == "engine started":
                 pid = pids[name] = line["pid"]

@@ -6,7 +6,6 @@ from contextlib import suppress
 import psutil
 
 from tests.harness.processes import SIMULATE, unused_port  # noqa: F401
-from tests.harness.waiting import eventually
 
 ENGINE = f"{shlex.join(SIMULATE)} --token-delay 0.002"
 QUICK = {"backoff": 0.05, "stop_timeout": 0.3}
@@ -34,17 +33,13 @@ def living(processes):
 
 
 def engine_output(proxy, backend="replica-0"):
-    return [line["line"] for line in proxy.logs("engine output") if line["backend"] == backend]
+    """What has reached the log. Only for `eventually`, or once Lifeline has ended."""
+    return [line["line"] for line in proxy.written("engine output", backend=backend)]
 
 
 async def await_life(proxy, number, backend="replica-0"):
     """Waits until that many processes of a backend have served."""
-
-    def served():
-        lines = proxy.logs("backend ready")
-        return sum(line["backend"] == backend and line["previous"] == "starting" for line in lines) == number
-
-    await eventually(served)
+    assert len(await proxy.logged("backend ready", number, backend=backend, previous="starting")) == number
 
 
 async def chat(proxy, **options):

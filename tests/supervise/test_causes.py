@@ -11,7 +11,6 @@ from proxy.control.supervise.fallbacks import apply_fallbacks
 from proxy.control.supervise.triton import TritonCache
 from proxy.engine.command_line import CommandLine
 from tests.harness.processes import SIMULATE
-from tests.harness.waiting import eventually
 from tests.supervise.support import QUICK, await_life, chat, living, tree
 
 PATIENT = {"max_failed_starts": 100}
@@ -21,8 +20,8 @@ def armed(**fault):
     return "--fault", json.dumps({"fault": "die", "after_tokens": 0} | fault)
 
 
-def engine_process(proxy, backend="replica-0"):
-    return psutil.Process(proxy.engine(backend)["pid"])
+async def engine_process(proxy, backend="replica-0"):
+    return psutil.Process(await proxy.engine_pid(backend))
 
 
 async def test_a_triton_cache_race_restarts_the_engine_and_clears_only_lifelines_own_directory(
@@ -32,12 +31,14 @@ async def test_a_triton_cache_race_restarts_the_engine_and_clears_only_lifelines
     users.mkdir()
     backends = [{"command": command, "env": env} for env in ({}, {}, {"TRITON_CACHE_DIR": str(users)})]
     proxy = await stage.lifeline("serve", backends=backends, restart=QUICK)
-    caches = [Path(engine_process(proxy, f"replica-{n}").environ()["TRITON_CACHE_DIR"]) for n in range(3)]
+    caches = [
+        Path((await engine_process(proxy, f"replica-{n}")).environ()["TRITON_CACHE_DIR"]) for n in range(3)
+    ]
     assert caches[2] == users
     for cache in caches:
         (cache / "kernel").mkdir()
     for name in ("replica-0", "replica-2"):
-        await proxy.simulator(name).fault("die", cause="triton_cache_race")
+        await proxy.fault(name, "die", cause="triton_cache_race")
     assert (await chat(proxy))[0] == 200
     for name in ("replica-0", "replica-2"):
         await await_life(proxy, 2, name)
@@ -76,25 +77,25 @@ async def test_a_repeated_config_cause_ends_in_failed_and_no_client_meets_the_en
     proxy = await stage.run(*flags, ready=False, restart=PATIENT)
     status, body = await chat(proxy)
     assert (status, body["error"]["code"], body["error"]["attempts"]) == (503, "engine_failed", [])
-    [line] = await eventually(lambda: proxy.logs("backend failed"))
+    [line] = await proxy.logged("backend failed")
     assert all(word in line["reason"] for word in words), line
-    assert len(proxy.logs("engine started")) == 2
-    assert "ready" not in proxy.history("replica-0")
+    assert len(await proxy.logs("engine started")) == 2
+    assert "ready" not in await proxy.history("replica-0")
 
 
 async def test_a_config_cause_that_only_clients_bring_on_never_ends_in_failed(stage):
     proxy = await stage.run("--exit-delay", "0", restart={"max_failed_starts": 1})
     for life in (2, 3):
-        await proxy.simulator("replica-0").fault("die", after_tokens=0, cause="triton_compile_failed")
+        await proxy.fault("replica-0", "die", after_tokens=0, cause="triton_compile_failed")
         assert (await chat(proxy))[0] == 200
         await await_life(proxy, life)
     assert await proxy.metric("lifeline_incidents_total", cause="triton_compile_failed") == 2
-    assert "failed" not in proxy.history("replica-0")
+    assert "failed" not in await proxy.history("replica-0")
 
 
 async def test_a_canary_that_proves_nothing_keeps_no_engine_out(stage):
     proxy = await stage.run("--api-key", "right", health={"api_key": "wrong"})
-    assert "a canary proved nothing" in proxy.output
+    await proxy.await_output("a canary proved nothing")
     assert (await chat(proxy, headers={"Authorization": "Bearer right"}))[0] == 200
 
 
@@ -109,18 +110,18 @@ async def test_hanging_ranks_are_killed_and_a_repeat_turns_prefix_caching_off(st
     old = tree(proxy.pid)
     assert (await chat(proxy))[0] == 200
     assert not living(old)
-    assert len(proxy.logs("engine started")) == 3
-    assert len(proxy.logs("the fallback for illegal_memory_access is in force")) == 1
-    assert engine_process(proxy).environ()["CAUTION"] == "1"
+    assert len(await proxy.logs("engine started")) == 3
+    assert len(await proxy.logs("the fallback for illegal_memory_access is in force")) == 1
+    assert (await engine_process(proxy)).environ()["CAUTION"] == "1"
 
 
 async def test_a_fallback_that_cannot_start_is_withdrawn(stage):
     fallbacks = {"illegal_memory_access": {"after": 1, "args": ["--no-such-flag"]}}
     proxy = await stage.run("--exit-delay", "0", restart={"fallbacks": fallbacks, "max_failed_starts": 1})
-    await proxy.simulator("replica-0").fault("die")
+    await proxy.fault("replica-0", "die")
     await await_life(proxy, 2)
-    assert "is withdrawn" in proxy.output
-    assert "failed" not in proxy.history("replica-0")
+    await proxy.await_output("is withdrawn")
+    assert "failed" not in await proxy.history("replica-0")
 
 
 def test_a_fallback_removes_flags_with_their_values():

@@ -90,7 +90,7 @@ async def test_a_command_restarts_an_engine_while_a_request_waits(stage, tmp_pat
     await replace(stage, engine)
     assert (await request)[0] == 200
     assert record.read_text() == "triton_cache_race\n"
-    await eventually(lambda: proxy.history("backend-0")[-4:] == CYCLE)
+    await proxy.await_history("backend-0", *CYCLE)
 
 
 async def test_a_failed_webhook_is_called_again_and_the_old_engine_is_not_taken_for_the_new(stage, hook):
@@ -109,14 +109,14 @@ async def test_a_failed_webhook_is_called_again_and_the_old_engine_is_not_taken_
     await eventually(old_engine_failed_many_canaries)
     await replace(stage, engine)
     assert (await request)[0] == 200
-    await eventually(lambda: proxy.history("backend-0")[-4:] == CYCLE)
-    assert [line["reason"][-3:] for line in proxy.logs("restart failed")] == ["500", "302"]
+    await proxy.await_history("backend-0", *CYCLE)
+    assert [line["reason"][-3:] for line in await proxy.logs("restart failed")] == ["500", "302"]
     [(key, incarnation, secret)] = {
         (headers["Idempotency-Key"], body["incarnation"], headers["Authorization"])
         for headers, body in hook.calls
     }
     assert (len(hook.calls), key, secret) == (3, incarnation, "Bearer hush-key")
-    assert "hush" not in proxy.output
+    assert "hush" not in await proxy.log_text()
 
 
 async def test_a_driver_that_keeps_failing_holds_no_request_and_stops_when_the_engine_is_back(
@@ -126,11 +126,11 @@ async def test_a_driver_that_keeps_failing_holds_no_request_and_stops_when_the_e
     backend = {"url": engine.url, "driver": {"command": [str(tmp_path / "missing")]}}
     proxy = await stage.lifeline("serve", backends=[backend], restart=QUICK, hold={"grace": 0})
     await engine.fault("crash")
-    await eventually(lambda: len(proxy.logs("restart failed")) > 3)
+    await proxy.logged("restart failed", 4)
     assert (await chat(proxy))[1]["error"]["code"] == "no_healthy_backend"
     await replace(stage, engine)
     await proxy.await_state("ready")
-    assert "failed" not in proxy.history("backend-0")
+    assert "failed" not in await proxy.history("backend-0")
 
 
 async def test_an_order_without_effect_is_a_failed_start_and_a_mended_engine_is_noticed(stage):
@@ -138,7 +138,7 @@ async def test_an_order_without_effect_is_a_failed_start_and_a_mended_engine_is_
     backend = {"url": engine.url, "driver": {"command": ["true"], "timeout": 1}}
     proxy = await stage.lifeline("serve", backends=[backend], restart=QUICK | {"max_failed_starts": 1})
     await engine.fault("die")
-    [line] = await eventually(lambda: proxy.logs("backend failed"))
+    [line] = await proxy.logged("backend failed")
     assert "not replaced within driver.timeout" in line["reason"]
     await replace(stage, engine)
     await proxy.await_output("came back without")
@@ -159,11 +159,11 @@ async def test_docker_restarts_a_container_that_exited_and_its_log_names_the_cau
         inspections = docker.inspections
         await eventually(lambda: docker.inspections > inspections + 1)
         docker.exit(134)
-        await eventually(lambda: proxy.history("backend-0")[-4:] == CYCLE)
+        await proxy.await_history("backend-0", *CYCLE)
         assert docker.restarts == [{"t": "1"}]
     # The engine answers on, as when the wrong container is named. That may be believed once.
-    assert len(proxy.logs("backend dead")) <= 2
-    assert "SIGABRT" in proxy.logs("backend dead")[0]["reason"]
+    assert len(await proxy.logs("backend dead")) <= 2
+    assert "SIGABRT" in (await proxy.logs("backend dead"))[0]["reason"]
     assert await proxy.metric("lifeline_incidents_total", cause="device_side_assert") == 1
 
 
@@ -193,8 +193,8 @@ async def test_silent_engines_are_killed_one_at_a_time_and_a_dead_one_does_not_w
             await chat(proxy)
     for name in list(engines)[:3]:
         await engines[name].fault("hang")
-    await eventually(lambda: len(proxy.logs(WAITS)) == 2 and ordered())
-    [first], (spared, second) = ordered(), [line["backend"] for line in proxy.logs(WAITS)]
+    await eventually(lambda: len(proxy.written(WAITS)) == 2 and ordered())
+    [first], (spared, second) = ordered(), [line["backend"] for line in await proxy.logs(WAITS)]
     await engines["backend-3"].fault("crash")
     await engines[spared].fault("clear")
     await proxy.await_state("ready", spared)
@@ -208,7 +208,7 @@ async def test_observe_mode_gives_no_order(stage, hook):
     backends = [{"url": engine.url, "driver": {"webhook": hook.url}}]
     proxy = await stage.lifeline("serve", backends=backends, restart={"mode": "observe"}, hold={"grace": 0})
     await engine.fault("crash")
-    await eventually(lambda: proxy.logs(WOULD))
+    await proxy.logged(WOULD)
     assert (await chat(proxy))[1]["error"]["code"] == "no_healthy_backend"
     await replace(stage, engine)
     await proxy.await_state("ready")
@@ -217,15 +217,15 @@ async def test_observe_mode_gives_no_order(stage, hook):
 
 async def test_observe_mode_kills_no_child_but_starts_one_that_has_exited(stage):
     proxy = await stage.run(restart={"mode": "observe"}, health=QUICK_HANGS)
-    engine = proxy.simulator("replica-0")
+    engine = await proxy.simulator("replica-0")
     await chat(proxy)
     await engine.fault("hang")
-    await eventually(lambda: proxy.logs(WOULD))
+    await proxy.logged(WOULD)
     await engine.fault("clear")
     await proxy.await_state("ready")
-    assert len(proxy.logs("engine started")) == 1
+    assert len(await proxy.logs("engine started")) == 1
     await engine.fault("crash")
-    await eventually(lambda: len(proxy.logs("engine started")) == 2)
+    assert len(await proxy.logged("engine started", 2)) == 2
 
 
 @pytest.mark.parametrize("is_noticed", [True, False], ids=["noticed while drained", "noticed afterwards"])
@@ -250,7 +250,7 @@ async def test_an_engine_that_stops_while_drained_gets_time_to_come_back(stage, 
     engine = await stage.simulator("--startup-delay", 1, port=urlsplit(engine.url).port)
     await proxy.await_state("ready")
     assert (await proxy.await_incident(lambda incident: incident["recovery_seconds"]))["on_purpose"]
-    assert (hook.calls, proxy.logs("incident")) == ([], [])
+    assert (hook.calls, await proxy.logs("incident")) == ([], [])
     assert await proxy.metric("lifeline_engine_deaths_total") == 0
 
     engine.child.kill()
@@ -264,7 +264,7 @@ async def test_an_engine_that_stays_down_after_its_drain_is_restarted_in_the_end
     operator = Operator(proxy)
     await operator.post("/backends/gpu/drain")
     engine.child.kill()
-    await eventually(lambda: proxy.logs("the engine is not restarted while it is drained"))
+    await proxy.logged("the engine is not restarted while it is drained")
     undrained_at = monotonic()
     assert "lifeline restart gpu" in (await operator.post("/backends/gpu/undrain"))["detail"]
     await eventually(lambda: hook.calls)

@@ -78,5 +78,5 @@ async def test_a_cause_in_the_middle_of_a_flood_is_found(stage, tmp_path):
     cause = "echo 'RuntimeError: CUDA error: device-side assert triggered'"
     engine = script(tmp_path / "engine", f"{flood}\n{cause}\n{flood}\nexit 1")
     proxy = await stage.lifeline("run", "--", engine, ready=False, restart={"max_failed_starts": 1})
-    [line] = await eventually(lambda: proxy.logs("backend failed"))
+    [line] = await proxy.logged("backend failed")
     assert "device_side_assert" in line["reason"]

@@ -28,11 +28,11 @@ async def test_any_exit_is_followed_by_a_restart(stage):
     for life, fault in ((2, "exit"), (3, "crash")):  # Code 0, then SIGKILL.
         old = tree(proxy.pid)
         assert len(old) == 4  # The keeper, the server and two workers, one outside its process group.
-        await proxy.simulator("replica-0").fault(fault)
-        await eventually(lambda life=life: len(proxy.logs("engine started")) == life)
+        await proxy.fault("replica-0", fault)
+        assert len(await proxy.logged("engine started", life)) == life
         assert not living(old)
         await await_life(proxy, life)
-        await eventually(lambda: proxy.history("replica-0")[-4:] == CYCLE)
+        await proxy.await_history("replica-0", *CYCLE)
         assert (await chat(proxy))[0] == 200
     assert await proxy.metric("lifeline_engine_restarts_total") == 2
 
@@ -40,10 +40,10 @@ async def test_any_exit_is_followed_by_a_restart(stage):
 async def test_a_dead_engine_that_stays_up_gets_a_sigterm_first(stage):
     proxy = await stage.run("--keep-alive-on-death", restart={"stop_timeout": "1h"})
     old = tree(proxy.pid)
-    await proxy.simulator("replica-0").fault("die")
+    await proxy.fault("replica-0", "die")
     await await_life(proxy, 2)
     assert not living(old)
-    assert any("Shutting down" in line for line in engine_output(proxy))
+    await eventually(lambda: any("Shutting down" in line for line in engine_output(proxy)))
 
 
 async def test_a_tree_that_ignores_sigterm_is_killed_and_its_port_is_used_again(stage, tmp_path):
@@ -54,15 +54,15 @@ async def test_a_tree_that_ignores_sigterm_is_killed_and_its_port_is_used_again(
     proxy = await stage.lifeline("serve", backends=backends, restart=QUICK)
     old = tree(proxy.pid)
     assert len(old) == 5
-    await proxy.simulator("replica-0").fault("die")
+    await proxy.fault("replica-0", "die")
     await await_life(proxy, 2)
     assert not living(old)
-    assert [line["url"] for line in proxy.logs("engine started")] == [url, url]
+    assert [line["url"] for line in await proxy.logs("engine started")] == [url, url]
 
 
 async def test_a_frozen_engine_is_replaced(stage):
     proxy = await stage.run(health={"timeout": 1, "hung_after": 3, "canary_interval": 0.2})
-    frozen = psutil.Process(proxy.engine("replica-0")["pid"])
+    frozen = psutil.Process(await proxy.engine_pid("replica-0"))
     frozen.suspend()
     await await_life(proxy, 2)
     assert not living([frozen])
@@ -71,7 +71,7 @@ async def test_a_frozen_engine_is_replaced(stage):
 async def test_a_killed_keeper_leaves_no_worker_behind(stage):
     proxy = await stage.run("--workers", "2")
     old = tree(proxy.pid)
-    engine = psutil.Process(proxy.engine("replica-0")["pid"])
+    engine = psutil.Process(await proxy.engine_pid("replica-0"))
     keeper = engine.parent()
     engine.suspend()  # So that it cannot end its own workers.
     keeper.kill()
@@ -88,33 +88,33 @@ async def test_a_restart_waits_for_a_fixed_port(stage, tmp_path):
     proxy = await stage.lifeline("serve", backends=backends, restart=QUICK | {"stop_timeout": "1h"})
     old = tree(proxy.pid)
     hold.touch()
-    await proxy.simulator("replica-0").fault("crash")
+    await proxy.fault("replica-0", "crash")
     await proxy.await_state("restarting")
     with socket.create_server(("127.0.0.1", port)):
         hold.unlink()
         await eventually(lambda: not living(old))
         await proxy.await_output("waiting for the engine's port")
-        assert len(proxy.logs("engine started")) == 1
+        assert len(await proxy.logs("engine started")) == 1
     await await_life(proxy, 2)
-    assert "failed" not in proxy.history("replica-0")
+    assert "failed" not in await proxy.history("replica-0")
 
 
 async def test_one_replica_restarts_while_the_other_serves(stage):
     proxy = await stage.run(replicas=2)
-    os.kill(proxy.engine("replica-0")["pid"], signal.SIGKILL)
+    os.kill(await proxy.engine_pid("replica-0"), signal.SIGKILL)
     assert (await chat(proxy))[0] == 200
     await await_life(proxy, 2)
-    assert proxy.history("replica-1") == ["ready"]
+    assert await proxy.history("replica-1") == ["ready"]
 
 
 async def test_an_engine_that_never_serves_ends_in_failed(stage):
     proxy = await stage.run("--fail-start", ready=False, restart={"max_failed_starts": 2})
     status, body = await chat(proxy)  # Held while there is hope.
     assert (status, body["error"]["code"], body["error"]["retryable"]) == (503, "engine_failed", False)
-    [line] = await eventually(lambda: proxy.logs("backend failed"))
+    [line] = await proxy.logged("backend failed")
     assert "2 starts in a row never served" in line["reason"]
     assert "exited with code 1" in line["reason"]
-    assert len(proxy.logs("engine started")) == 2
+    assert len(await proxy.logs("engine started")) == 2
     for path, expected in (("livez", 200), ("readyz", 503)):
         async with proxy.http.get(f"{proxy.url}/{path}") as response:
             assert response.status == expected
@@ -127,7 +127,7 @@ async def test_a_silent_start_is_ended_at_the_timeout(stage):
         health={"startup_timeout": 0.3},
         restart=QUICK | {"max_failed_starts": 1},
     )
-    [line] = await eventually(lambda: proxy.logs("backend failed"))
+    [line] = await proxy.logged("backend failed")
     assert "health.startup_timeout" in line["reason"]
     await eventually(lambda: not tree(proxy.pid))
 
@@ -143,8 +143,8 @@ async def test_a_failed_engine_comes_back_once_it_is_mended(stage, tmp_path, bre
         script(engine, "exit 0")
     else:
         engine.unlink()
-    await proxy.simulator("replica-0").fault("exit")
-    [line, *_] = await eventually(lambda: proxy.logs("backend failed"))
+    await proxy.fault("replica-0", "exit")
+    [line, *_] = await proxy.logged("backend failed")
     assert ("exited with code 0" if breakage == "exits" else "No such file") in line["reason"]
     script(tmp_path / "mended", working).replace(engine)
     await await_life(proxy, 2)
@@ -153,20 +153,20 @@ async def test_a_failed_engine_comes_back_once_it_is_mended(stage, tmp_path, bre
 async def test_requests_that_kill_the_engine_never_make_it_failed(stage):
     proxy = await stage.run("--exit-delay", "0", restart={"max_failed_starts": 1})
     for life in (2, 3, 4):
-        await proxy.simulator("replica-0").fault("die", after_tokens=1)
+        await proxy.fault("replica-0", "die", after_tokens=1)
         assert (await chat(proxy))[0] == 200
         await await_life(proxy, life)
-    assert "failed" not in proxy.history("replica-0")
+    assert "failed" not in await proxy.history("replica-0")
 
 
 async def test_running_out_of_descriptors_never_makes_an_engine_failed(stage):
     """Clients can use them up with connections."""
     proxy = await stage.run(restart={"max_failed_starts": 1})
-    lifeline = psutil.Process(proxy.pid)
+    lifeline, engine_pid = psutil.Process(proxy.pid), await proxy.engine_pid("replica-0")
     soft, hard = lifeline.rlimit(psutil.RLIMIT_NOFILE)
     lifeline.rlimit(psutil.RLIMIT_NOFILE, (3, hard))
-    os.kill(proxy.engine("replica-0")["pid"], signal.SIGKILL)
-    await eventually(lambda: len(proxy.logs("restart failed")) > 1)
+    os.kill(engine_pid, signal.SIGKILL)
+    await proxy.logged("restart failed", 2)
     lifeline.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
     await await_life(proxy, 2)
-    assert "failed" not in proxy.history("replica-0")
+    assert "failed" not in await proxy.history("replica-0")

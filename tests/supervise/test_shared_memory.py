@@ -44,7 +44,7 @@ async def test_only_the_engines_own_unused_segments_are_removed(stage, tmp_path,
 
     with segments["psm_shared"].open("r+b") as file, mmap.mmap(file.fileno(), 1):
         if end == "the engine dies":
-            await proxy.simulator("replica-0").fault("crash")
+            await proxy.fault("replica-0", "crash")
             await await_life(proxy, 2)
         else:
             proxy.process.kill()

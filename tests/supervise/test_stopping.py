@@ -18,7 +18,7 @@ AS_PID_1 = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-
 
 async def open_paused_stream(stage, proxy):
     """A stream that has begun, and goes on when the engine gets its `clear`."""
-    await proxy.simulator("replica-0").fault("hang", after_tokens=3)
+    await proxy.fault("replica-0", "hang", after_tokens=3)
     return await stage.openai(proxy).chat.completions.create(**CHAT, stream=True)
 
 
@@ -35,12 +35,12 @@ async def test_sigterm_drains_and_then_stops_the_engines(stage):
     assert (status, body["error"]["code"]) == (503, "shutting_down")
     async with proxy.http.get(f"{proxy.url}/readyz") as response:
         assert response.status == 503
-    await proxy.simulator("replica-0").fault("clear")
+    await proxy.fault("replica-0", "clear")
     assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
     assert await proxy.await_exit() == 0
     assert not living(processes)
     assert "Finished server process" in engine_output(proxy)[-1]
-    assert "dead" not in proxy.history("replica-0")
+    assert "dead" not in await proxy.history("replica-0")
 
 
 @pytest.mark.parametrize("hurry", ["timeouts", "a second signal"])
@@ -75,8 +75,8 @@ async def test_no_process_outlives_a_sigkill_of_lifeline(stage):
     proxy = await stage.run("--workers", "2", replicas=2, restart={"stop_timeout": "1h"})
     processes = tree(proxy.pid)
     assert len(processes) == 8
-    await proxy.simulator("replica-0").fault("hang")
-    psutil.Process(proxy.engine("replica-1")["pid"]).suspend()
+    await proxy.fault("replica-0", "hang")
+    psutil.Process(await proxy.engine_pid("replica-1")).suspend()
     os.killpg(proxy.pid, signal.SIGKILL)
     await eventually(lambda: not living(processes))
 
@@ -84,8 +84,9 @@ async def test_no_process_outlives_a_sigkill_of_lifeline(stage):
 async def test_an_engine_ends_when_lifeline_and_its_keeper_are_killed_together(stage):
     proxy = await stage.run("--workers", "2")
     processes = tree(proxy.pid)
+    keeper = psutil.Process(await proxy.engine_pid("replica-0")).parent()
     proxy.process.send_signal(signal.SIGSTOP)
-    psutil.Process(proxy.engine("replica-0")["pid"]).parent().kill()
+    keeper.kill()
     proxy.process.kill()
     await eventually(lambda: not living(processes))
 
@@ -114,7 +115,7 @@ async def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(stage, as_pid_1):
     assert (await chat(proxy))[0] == 200
     init.terminate()
     assert await proxy.await_exit() == 0
-    assert proxy.history("replica-0")[-1] == "draining"
+    assert (await proxy.history("replica-0"))[-1] == "draining"
 
 
 async def test_as_pid_1_it_keeps_its_exit_status(stage, as_pid_1):
