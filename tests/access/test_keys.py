@@ -68,8 +68,10 @@ async def test_keys_come_from_files_and_variables_and_each_engine_gets_its_own(s
         await stage.anthropic(proxy, auth_token="wrong").messages.create(**message)
 
     await proxy.await_features(2)
+    sessions = await proxy.sessions(bearer("client-key"))
     await engines[0].fault("die", after_tokens=5)
-    assert [(await hear(stage.http, proxy, CHAT, HELLO)).error for _ in range(2)] == [None, None]
+    for session in sessions:
+        assert (await hear(stage.http, proxy, CHAT, HELLO, headers=session)).error is None
     assert await proxy.metric("lifeline_resumes_total", outcome="ok") == 1
 
     await engines[1].fault("die", after_tokens=1)
@@ -142,8 +144,8 @@ async def test_an_engine_that_refuses_lifelines_key_is_not_the_clients_mistake(s
     )
     settings = {"access": {"keys": ["client-key"]}, "health": {"api_key": "engine-key"}}
     both, alone = await asyncio.gather(stage.serve(right, wrong, **settings), stage.serve(wrong, **settings))
-    for _ in range(4):
-        assert (await post(both, headers=bearer("client-key"))).status == 200
+    for session in await both.sessions(bearer("client-key")) * 2:
+        assert (await post(both, headers=session)).status == 200
     refusal = await post(alone, headers=bearer("client-key"))
     error = (await refusal.json())["error"]
     assert (refusal.status, error["code"], "backends.api_key" in error["message"]) == (

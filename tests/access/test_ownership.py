@@ -73,8 +73,10 @@ async def test_no_method_or_body_names_an_id_as_the_engine_knows_it(stage, start
 async def test_a_resumed_stream_keeps_its_id_and_its_owner(stage):
     engines = await stage.simulators(2)
     proxy = await stage.serve(*engines, access={"keys": ["client-key", "bob"]})
+    session = await proxy.session_on("backend-0", {"authorization": "Bearer client-key"})
     await engines[0].fault("die", after_tokens=5)
-    heard = await hear(stage.http, proxy, RESPONSES, {"input": "Hi", "temperature": 0, "request_id": "mine"})
+    body = {"input": "Hi", "temperature": 0, "request_id": "mine"}
+    heard = await hear(stage.http, proxy, RESPONSES, body, headers=session)
     assert await proxy.metric("lifeline_resumes_total", outcome="ok") == 1
     assert {event["response"]["id"] for event in heard.structure if "response" in event} == {"mine"}
     fetched = [await send(proxy, key, "GET", f"{RESPONSES}/mine") for key in ("client-key", "bob")]

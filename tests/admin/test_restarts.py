@@ -46,8 +46,7 @@ async def assert_nothing_died(proxy, operator):
 
 async def test_a_drain_lets_streams_finish_or_moves_them_at_its_deadline(stage):
     first, second = await stage.simulators(2, "--token-delay", 0.005)
-    routing = {"drain_timeout": 0.1, "policy": "least_loaded", "warm_up": 0}
-    proxy = await stage.serve(first, second, routing=routing, retry={"max_attempts": 1})
+    proxy = await stage.serve(first, second, routing={"drain_timeout": 0.1}, retry={"max_attempts": 1})
     await proxy.await_features(2)
     operator = Operator(proxy)
 
@@ -77,7 +76,8 @@ async def test_restarting_all_loses_no_request(stage, replicas):
     operator, names = Operator(proxy), [f"replica-{index}" for index in range(replicas)]
     unbroken = await hear(stage.http, proxy, CHAT, LONG)
     before = [await proxy.engine_pid(name) for name in names]
-    bystanders, stream = Bystanders(stage, proxy, 2), await begin(stage, proxy, LONG)
+    session = await proxy.session_on("replica-0")
+    bystanders, stream = Bystanders(stage, proxy, 2), await begin(stage, proxy, LONG, headers=session)
 
     # The client hangs up as soon as it has asked.
     reader, writer = await asyncio.open_connection(*proxy.admin_url.removeprefix("http://").split(":"))

@@ -123,8 +123,8 @@ async def test_only_so_many_are_held(stage):
 ENDLESS = HELLO | {"max_tokens": 100_000, "ignore_eos": True}
 
 
-async def occupy(proxy, engine, body=ENDLESS):
-    task = asyncio.create_task(post(proxy, body))
+async def occupy(proxy, engine, body=ENDLESS, session=None):
+    task = asyncio.create_task(post(proxy, body, headers=session))
     await await_running(1, engine)
     return task
 
@@ -133,7 +133,7 @@ async def occupy(proxy, engine, body=ENDLESS):
 async def test_a_full_replica_is_waited_for_rather_than_a_failing_one(stage, fault, attempts):
     sound, failing = await stage.simulators(2)
     proxy = await stage.serve(sound, failing, admission={"max_concurrent": 1, "max_queued": 1})
-    occupant = await occupy(proxy, sound)
+    occupant = await occupy(proxy, sound, session=await proxy.session_on("backend-0"))
     await failing.fault(fault, count=1000)
     waiting = asyncio.create_task(post(proxy))
     await eventually(lambda: failing.stat("requests"))
@@ -152,7 +152,7 @@ async def test_a_full_replica_is_waited_for_rather_than_a_failing_one(stage, fau
 async def test_the_queue_moves_on_when_a_busy_replica_is_trusted_again(stage):
     full, busy = await stage.simulators(2)
     proxy = await stage.serve(full, busy, admission={"max_concurrent": 1})
-    occupant = await occupy(proxy, full)
+    occupant = await occupy(proxy, full, session=await proxy.session_on("backend-0"))
     await busy.fault("busy", count=1)
     refused = asyncio.create_task(post(proxy))
     await proxy.await_metric("lifeline_requests_queued", 1)

@@ -18,6 +18,7 @@ from tests.browser.scenes import (
     press,
     row,
 )
+from tests.failures.clients import HELLO, post, route_of
 
 pytestmark = pytest.mark.usefixtures("forked_engines")
 HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>&amp;"
@@ -26,22 +27,23 @@ HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='r
 async def test_a_page_opened_after_a_death_tells_all_on_its_first_screen(stage, visitor):
     proxy = await stage.run(replicas=2)
     await proxy.await_features(2)
-    await proxy.fault("replica-0", "die", after_tokens=5, cause=CUDA_ERROR)
-    await chat(proxy)
+    # The same conversation again goes to the same engine.
+    _, victim, _ = route_of(await post(proxy, HELLO | {"stream": True}))
+    await proxy.fault(victim, "die", after_tokens=5, cause=CUDA_ERROR)
     await chat(proxy)
     await proxy.await_incident(lambda incident: incident["recovery_seconds"])
 
     page = await visitor.open(proxy.admin_url)
     await expect(headline(page)).to_have_text("Both backends are ready")
     for question, said in {
-        "What happened?": r"replica-0 died .* ago.*back after",
+        "What happened?": rf"{victim} died .* ago.*back after",
         "Why?": "CUDA illegal memory access",
         "Did users notice?": "^No1 request saved",
         "What to do": "--no-enable-prefix-caching",
     }.items():
         await expect(answer(page, question)).to_contain_text(re.compile(said))
         await expect(answer(page, question)).to_be_in_viewport(ratio=1)
-    timeline = row(page, "replica-0").get_by_role("img")
+    timeline = row(page, victim).get_by_role("img")
     await expect(timeline).to_have_accessible_name(re.compile("dead, restarting, starting, ready$"))
     await expect(chart(page, "Traffic")).to_contain_text("2 finished")
     await expect(chart(page, "Time to first token")).to_contain_text(re.compile(r"\d m?s median"))

@@ -104,14 +104,17 @@ async def test_two_gateways_restart_one_engine_once(stage, space, leases):
     await space.add_pod("hung", hung.url)
     await space.add_pod("healthy", healthy.url)
     gateways = [await start_gateway(stage, space, name, health=HANGS_FAST) for name in ("one", "two")]
+    sessions = {}
     for proxy in gateways:
         await await_fleet(proxy, {"hung": "ready", "healthy": "ready"})
-        await ask(proxy), await ask(proxy)
+        for backend in "healthy", "hung":
+            sessions[proxy] = await proxy.session_on(backend)
+            await ask(proxy, headers=sessions[proxy])
 
     await hung.fault("hang")
 
     for proxy in gateways:
-        assert (await ask(proxy)).text
+        assert (await ask(proxy, headers=sessions[proxy])).text
         await await_fleet(proxy, {"healthy": "ready"})
     pod = await space.call("GET", "pods/hung")
     assert pod["metadata"]["deletionGracePeriodSeconds"] == 10

@@ -87,9 +87,10 @@ async def await_first_probe(*engines):
         await eventually(partial(engine.stat, "probes"))
 
 
-async def one_on_each(engines, request):
-    """Starts a request on each of some engines that are equally loaded and answer nothing."""
+async def one_on_each(engines, requests):
+    """Starts requests that go one to each of some engines that answer nothing, and waits until they run."""
     running = sum([await engine.stat("running") for engine in engines])
-    tasks = [asyncio.create_task(request()) for _ in engines]
+    tasks = [asyncio.create_task(request) for request in requests]
     await await_running(running + len(engines), *engines)
+    assert len({await engine.stat("running") for engine in engines}) == 1
     return tasks

@@ -1,7 +1,6 @@
 """Each form of death is found out and hidden, and nothing else is taken for one."""
 
 import asyncio
-from functools import partial
 
 import pytest
 
@@ -42,13 +41,16 @@ async def test_requests_in_every_api_outlive_a_death_unseen(stage, era, fault):
     proxy = await stage.serve(*engines, health=PATIENT, retry={} if fault == "die-health-ok" else NO_BUDGET)
     clients, direct = Clients(stage, proxy), Clients(stage, survivor)
     expected = {api: await direct.ask(api) for api in APIS[era]}
+    sessions = await proxy.sessions()
     for engine in engines:
         await engine.fault("hang")
     asked = [
         (api, task)
         for api in APIS[era]
         for stream in (False, True)
-        for task in await one_on_each(engines, partial(clients.ask, api, stream))
+        for task in await one_on_each(
+            engines, [clients.ask(api, stream, extra_headers=each) for each in sessions]
+        )
     ]
 
     await doomed.fault(fault)

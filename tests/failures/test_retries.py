@@ -8,12 +8,12 @@ RESPONSE = {"model": "simulated", "input": "Hello"}
 MCP = {"type": "mcp", "server_label": "shop", "server_url": "http://shop.invalid"}
 
 
-async def test_a_retry_goes_to_the_least_loaded_replica(stage):
+async def test_under_least_loaded_a_retry_goes_to_the_least_loaded_replica(stage):
     engines = await stage.simulators(3)
-    proxy = await stage.serve(*engines, health={"stall_after": 60})
+    proxy = await stage.serve(*engines, health={"stall_after": 60}, routing={"policy": "least_loaded"})
     for engine in engines:
         await engine.fault("hang")
-    tasks = await one_on_each(engines, lambda: post(proxy))
+    tasks = await one_on_each(engines, [post(proxy) for _ in engines])
     await engines[2].fault("clear")
     _, waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 
@@ -54,8 +54,9 @@ async def test_the_budget_limits_retries_of_errors_but_not_rescues(stage):
 async def test_a_busy_replica_is_passed_over_and_not_suspected(stage):
     engines = await stage.simulators(2)
     proxy = await stage.serve(*engines)
+    sessions = [await proxy.session_on("backend-0") for _ in range(3)]
     await engines[0].fault("busy")
-    assert {route_of(await post(proxy))[:2] for _ in range(3)} == {(200, "backend-1")}
+    assert {route_of(await post(proxy, headers=each))[:2] for each in sessions} == {(200, "backend-1")}
     assert await engines[0].stat("requests") > 0
 
     await engines[1].fault("busy")
@@ -71,10 +72,10 @@ async def test_a_refused_connection_costs_no_attempt_even_with_side_effects(stag
     engines = await stage.simulators(2)
     # So slow a poll that a request finds the closed port first.
     proxy = await stage.serve(*engines, retry={"max_attempts": 1}, health={"interval": 60})
+    sessions = await proxy.sessions()
     engines[0].child.kill()
-
-    for _ in range(2):
-        response = await post(proxy, RESPONSE | {"background": True}, "/v1/responses")
+    for session in sessions:
+        response = await post(proxy, RESPONSE | {"background": True}, "/v1/responses", headers=session)
         assert route_of(response) == (200, "backend-1", "1")
     await proxy.await_state("dead", "backend-0")
 
@@ -116,13 +117,17 @@ async def test_a_death_under_side_effects_is_not_retried_by_anyone(stage):
 
 
 async def test_an_engine_that_fails_every_answer_midway_is_passed_over(stage):
-    """Its tokens show it alive, and its low load would draw half the traffic."""
+    """Its tokens show it alive, and half the conversations are its own."""
     broken, sound = await stage.simulators(2)
     proxy = await stage.serve(broken, sound)
+    sessions = [await proxy.session_on(f"backend-{number % 2}") for number in range(30)]
     await broken.fault("error", after_tokens=5)
     client = stage.openai(proxy)
-    for number in range(30):
+    for number, session in enumerate(sessions):
         await client.chat.completions.create(
-            model="simulated", messages=[{"role": "user", "content": f"{number}"}], max_tokens=8
+            model="simulated",
+            messages=[{"role": "user", "content": f"{number}"}],
+            max_tokens=8,
+            extra_headers=session,
         )
     assert 3 <= await broken.stat("requests") < 12

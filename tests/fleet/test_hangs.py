@@ -38,28 +38,34 @@ async def test_requests_leave_a_hung_engine_and_it_returns_when_it_wakes(stage):
     clients = Clients(stage, proxy)
     cases = [(api, stream) for api in APIS["current"] for stream in (False, True)]
     expected = [await Clients(stage, well).ask(*case) for case in cases]
+    sessions = [await proxy.session_on("backend-0") for _ in cases]
+    later = await proxy.sessions()
     await hung.fault("hang")
-
-    assert await asyncio.gather(*(clients.ask(*case) for case in cases)) == expected
+    asked = (clients.ask(*case, extra_headers=each) for case, each in zip(cases, sessions, strict=True))
+    assert await asyncio.gather(*asked) == expected
 
     assert await proxy.metric("lifeline_retries_total", reason="engine_stalled") > 0
     assert (await proxy.states())["backend-0"] == "suspect"
     await await_running(0, hung)
-    assert {route_of(await post(proxy)) for _ in range(2)} == {(200, "backend-1", "1")}
+    assert {route_of(await post(proxy, headers=each)) for each in later} == {(200, "backend-1", "1")}
 
     await hung.fault("clear")
     await proxy.await_state("ready")
-    assert {route_of(await post(proxy))[1] for _ in range(2)} == {"backend-0", "backend-1"}
+    assert [route_of(await post(proxy, headers=each))[1] for each in await proxy.sessions()] == [
+        "backend-0",
+        "backend-1",
+    ]
     assert "dead" not in await proxy.history("backend-0")
 
 
 async def test_requests_leave_a_deadlocked_scheduler_that_passes_health_generate(stage):
     stuck, well = await stage.simulators(2, "--health-generate")
     proxy = await stage.serve(stuck, well, health=MOVES)
+    sessions = await proxy.sessions()
     await stuck.fault("deadlock")
 
     async with asyncio.timeout(20):
-        answers = await asyncio.gather(post(proxy), post(proxy))
+        answers = await asyncio.gather(*(post(proxy, headers=each) for each in sessions))
 
     assert sorted(map(route_of, answers)) == [(200, "backend-1", "1"), (200, "backend-1", "2")]
     assert (await proxy.states())["backend-0"] == "suspect"
@@ -88,9 +94,12 @@ async def test_a_request_with_side_effects_stays_on_a_stalled_engine(stage):
     engines = await stage.simulators(2, *TOOLS)
     proxy = await stage.serve(*engines, health=MOVES)
     body = {"input": "Hello", "tools": [{"type": "web_search_preview"}]}
+    sessions = await proxy.sessions()
     for engine in engines:
         await engine.fault("hang")
-    tasks = await one_on_each(engines, lambda: post(proxy, body, "/v1/responses"))
+    tasks = await one_on_each(
+        engines, [post(proxy, body, "/v1/responses", headers=each) for each in sessions]
+    )
     await engines[1].fault("clear")
     await proxy.await_state("ready", "backend-1")
     await proxy.await_state("suspect", "backend-0")
@@ -177,10 +186,10 @@ async def test_without_a_key_the_canary_borrows_that_of_a_client_who_waits(stage
     """The request moves away long before the verdict, and the idle engine's gauges never showed it."""
     hung, well = await stage.simulators(2, "--api-key", "secret")
     proxy = await stage.serve(hung, well, health=KILLS)
-    await one_answer_from_each(proxy, headers=KEY)
+    sessions = await proxy.sessions(KEY)
+    await one_answer_in_each(proxy, sessions)
     await hung.fault("hang")
-
-    await one_answer_from_each(proxy, headers=KEY)
+    await one_answer_in_each(proxy, sessions)
 
     await proxy.await_state("dead", "backend-0")
     assert "no canary finished" in (await proxy.logs("backend dead"))[0]["reason"]
@@ -194,10 +203,11 @@ async def test_with_no_canary_at_all_a_frozen_batch_is_a_hang(stage):
     """vLLM's key does not guard /invocations, and Lifeline is told to leave it open, so nobody has one."""
     hung, well = await stage.simulators(2, "--api-key", "secret")
     proxy = await stage.serve(hung, well, health=KILLS, access={"lend_backend_keys": True})
-    await one_answer_from_each(proxy, path="/invocations")
+    sessions = await proxy.sessions()
+    await one_answer_in_each(proxy, sessions, path="/invocations")
     await hung.fault("hang", after_tokens=5)
 
-    await one_answer_from_each(proxy, path="/invocations")
+    await one_answer_in_each(proxy, sessions, path="/invocations")
 
     await proxy.await_state("dead", "backend-0")
     assert "counters are frozen" in (await proxy.logs("backend dead"))[0]["reason"]
@@ -212,7 +222,6 @@ async def test_with_no_canary_at_all_a_frozen_batch_is_a_hang(stage):
     await proxy.await_state("ready")
 
 
-async def one_answer_from_each(proxy, **options):
-    """Two requests, which two idle backends take in turn."""
-    answers = await asyncio.gather(post(proxy, **options), post(proxy, **options))
+async def one_answer_in_each(proxy, sessions, **options):
+    answers = await asyncio.gather(*(post(proxy, headers=each, **options) for each in sessions))
     assert [answer.status for answer in answers] == [200, 200]

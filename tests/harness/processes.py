@@ -25,6 +25,8 @@ from tests.harness.waiting import DEADLINE, eventually
 LIFELINE = [sys.executable, "-m", "proxy"]
 SIMULATE = [sys.executable, "-m", "proxy.sim"]
 _LOADING = 0.5  # A fork would be up before Lifeline's first look, which no engine is.
+_MOST_SESSIONS = 1000  # An engine that warms up gets one conversation in ten of its share.
+_AS_PROBE = {"user-agent": "lifeline/tests"}  # The simulator leaves these out of its count of requests.
 _MARK = "log-mark-"
 _numbers = itertools.count()
 
@@ -228,6 +230,23 @@ class Proxy(Child):
 
         await eventually(reached, timeout)
 
+    async def session_on(self, backend, headers=None):
+        """Headers that name a new conversation which lives on this backend. `headers` may carry a key.
+
+        It asks for /version under one name after another, until that backend answers.
+        """
+        for _ in range(_MOST_SESSIONS):
+            session = (headers or {}) | {"x-session-id": f"session-{next(_numbers)}"}
+            async with self.http.get(f"{self.url}/version", headers=session | _AS_PROBE) as response:
+                await response.read()
+            if response.headers.get("x-lifeline-backend") == backend:
+                return session
+        raise AssertionError(f"no conversation goes to {backend}")
+
+    async def sessions(self, headers=None):
+        """One new conversation on each backend, in their order."""
+        return [await self.session_on(backend, headers) for backend in await self.states()]
+
     async def await_features(self, count):
         """A stream waits only 2 s for an engine's features, and without them is resumed by other methods."""
         await self.logged("engine features learned", count)
@@ -279,8 +298,6 @@ class Stage:
         """Runs `lifeline ARGUMENTS` on free ports. Keywords are the sections of its settings file."""
         path = self.directory / f"settings-{len(self.children)}.yaml"
         settings["health"] = {"interval": 0.1} | settings.get("health", {})
-        # Most tests send one prompt again and again, and count on the engines taking turns.
-        settings.setdefault("routing", {"policy": "least_loaded", "warm_up": 0})
         path.write_text(yaml.safe_dump({"host": "127.0.0.1", "port": 0, "admin_port": 0} | settings))
         command, *rest = arguments
         own_authority = os.environ.get("SSL_CERT_FILE", "").startswith(str(self.directory))

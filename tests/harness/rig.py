@@ -38,8 +38,8 @@ class Rig:
         assert heard.error is None, heard
         return heard
 
-    async def cut(self, path, body, *cuts, mode=None):
-        return await hear(self.stage.http, self.proxy, path, body, cuts=cuts, mode=mode)
+    async def cut(self, path, body, *cuts, **options):
+        return await hear(self.stage.http, self.proxy, path, body, cuts=cuts, **options)
 
     async def cut_everywhere(self, path, body, events, mode=None):
         turns = asyncio.Semaphore(16)

@@ -47,9 +47,10 @@ class Heard:
         return usage["completion_tokens"]
 
 
-async def hear(http, server, path, body, *, cuts=(), mode=None, on_event=None):
+async def hear(http, server, path, body, *, cuts=(), mode=None, on_event=None, headers=None):
     case = f"case-{next(_case_numbers)}"
-    headers = {"x-case": case, "x-cut": ",".join(map(str, cuts)), "authorization": "Bearer client-key"}
+    own = {"x-case": case, "x-cut": ",".join(map(str, cuts)), "authorization": "Bearer client-key"}
+    headers = own | (headers or {})
     headers |= {"x-lifeline-resume": mode} if mode else {}
     events = []
     async with http.post(server.url + path, json=body | {"stream": True}, headers=headers) as response:

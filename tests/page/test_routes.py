@@ -3,8 +3,8 @@
 import json
 import re
 
+from tests.failures.clients import post, route_of
 from tests.harness.processes import LIFELINE, Proxy
-from tests.harness.streams import CHAT
 
 TOKEN = "correct-horse-battery-staple"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -41,19 +41,20 @@ async def test_files_are_public_and_history_is_not_and_there_is_no_demo(stage, h
         assert (await fetch(path, headers=BEARER)).status == 404
 
     before = await history()
-    await engines[0].fault("crash", after_tokens=0)
     body = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "max_tokens": 5}
-    for _ in range(2):
-        async with http.post(proxy.url + CHAT, json=body) as response:
-            await response.read()
-    await proxy.await_state("dead", "backend-0")
+    # The same conversation again goes to the same engine.
+    _, victim, _ = route_of(await post(proxy, body))
+    [survivor] = {"backend-0", "backend-1"} - {victim}
+    await engines[int(victim[-1])].fault("crash", after_tokens=0)
+    await post(proxy, body)
+    await proxy.await_state("dead", victim)
     assert len(await proxy.logged("request", 2)) == 2
     news = await history(before["now"])
     totals = {key: sum(step[key] for step in news["traffic"]) for key in ("finished", "saved", "lost")}
     assert totals == {"finished": 2, "saved": 1, "lost": 0}
     assert sum(step["first_token"][-1] for step in news["traffic"]) == 2
-    assert [spell["state"] for spell in before["states"]["backend-1"]] == ["starting", "ready"]
-    assert (news["states"]["backend-0"][-1]["state"], news["states"]["backend-1"]) == ("dead", [])
+    assert [spell["state"] for spell in before["states"][survivor]] == ["starting", "ready"]
+    assert (news["states"][victim][-1]["state"], news["states"][survivor]) == ("dead", [])
 
 
 async def test_what_the_demos_own_buttons_break_is_not_held_against_its_answer(stage, http):

@@ -65,6 +65,12 @@ async def broken(engines):
     return sum([await is_broken(engine) for engine in engines])
 
 
-async def post(stage, proxy, body):
-    async with stage.http.post(proxy.url + CHAT, json=body) as response:
+async def spread(proxy, count):
+    """That many conversations, on the backends in turn."""
+    backends = itertools.cycle(await proxy.states())
+    return [await proxy.session_on(next(backends)) for _ in range(count)]
+
+
+async def post(stage, proxy, body, headers=None):
+    async with stage.http.post(proxy.url + CHAT, json=body, headers=headers) as response:
         return response.status, await response.text()

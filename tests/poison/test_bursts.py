@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
-from tests.poison.cast import POISON, broken, deaths, fragile, refusal
+from tests.poison.cast import POISON, broken, deaths, fragile, refusal, spread
 from tests.resume.asks import chat
 from tests.sidecar.talk import HOP
 
@@ -21,7 +21,8 @@ async def front(stage, count, *flags):
 
 
 async def begin(stage, proxy, bodies):
-    streams = asyncio.gather(*(hear(stage.http, proxy, CHAT, body) for body in bodies))
+    asks = zip(bodies, await spread(proxy, len(bodies)), strict=True)
+    streams = asyncio.gather(*(hear(stage.http, proxy, CHAT, body, headers=each) for body, each in asks))
     await proxy.await_metric("lifeline_backend_requests_in_flight", len(bodies))
     return streams
 

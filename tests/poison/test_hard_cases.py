@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.harness.streams import CHAT, hear
-from tests.poison.cast import ASSERT, POISON, Bystanders, broken, fragile, post, refusal
+from tests.poison.cast import ASSERT, POISON, Bystanders, broken, fragile, post, refusal, spread
 from tests.resume.asks import chat
 
 pytestmark = pytest.mark.usefixtures("forked_engines")
@@ -15,9 +15,13 @@ pytestmark = pytest.mark.usefixtures("forked_engines")
 DEFAULT_HEALTH, BRIEF = {"interval": 1}, {"grace": 0.5}
 
 
-async def test_a_poison_whose_client_times_out_and_retries_hangs_two_at_most(stage):
+@pytest.mark.parametrize("policy", ["conversation", "least_loaded"])
+async def test_a_poison_whose_client_times_out_and_retries_hangs_two_at_most(stage, policy):
+    """One policy takes a retry back to the engine that it hung, and the other to a fresh one."""
     engines = await stage.simulators(5, *fragile("hang"))
-    proxy = await stage.serve(*engines, health={"stall_after": 2, "hung_after": 4}, hold=BRIEF)
+    proxy = await stage.serve(
+        *engines, health={"stall_after": 2, "hung_after": 4}, hold=BRIEF, routing={"policy": policy}
+    )
     await refusal(stage.openai(proxy, timeout=1, max_retries=4), **POISON)
     assert await broken(engines) <= 2
 
@@ -29,19 +33,19 @@ async def test_a_poison_kills_two_at_most_where_health_checks_nothing(stage):
     assert await broken(engines) <= 2
 
 
-async def start_stories(stage, proxy, count):
+async def start_stories(stage, proxy):
     """Endless streams, one to an engine. Returns their tasks by backend once all are flowing."""
     tasks, flowing = {}, asyncio.Semaphore(0)
 
-    async def listen(number):
+    async def listen(number, session):
         body = chat(f"Story {number}", max_tokens=5000, ignore_eos=True, stream=True)
-        async with stage.http.post(proxy.url + CHAT, json=body) as response:
+        async with stage.http.post(proxy.url + CHAT, json=body, headers=session) as response:
             tasks[response.headers["x-lifeline-backend"]] = asyncio.current_task()
             flowing.release()
             async for _ in response.content:
                 pass
 
-    for _ in [asyncio.ensure_future(listen(number)) for number in range(count)]:
+    for _ in [asyncio.ensure_future(listen(*each)) for each in enumerate(await proxy.sessions())]:
         await flowing.acquire()
     await asyncio.sleep(0.3)
     return tasks
@@ -52,7 +56,7 @@ async def test_a_poison_with_a_long_prefill_kills_two_at_most_under_load(stage):
         4, *fragile(after_tokens=1), "--prefill-delay", 1.3, "--token-delay", 0.05
     )
     proxy = await stage.serve(*engines, hold=BRIEF)
-    stories = await start_stories(stage, proxy, 4)
+    stories = await start_stories(stage, proxy)
     await refusal(stage.openai(proxy), **POISON)
     for task in stories.values():
         task.cancel()
@@ -64,10 +68,10 @@ async def test_a_poison_that_outlasts_its_trial_is_stopped_at_the_third_death(st
     idle = await stage.simulator(*fragile(), "--token-delay", 0.02)
     busy = await stage.simulators(3, *fragile(after_tokens=1), "--prefill-delay", 0.6, "--token-delay", 0.02)
     proxy = await stage.serve(idle, *busy, hold=BRIEF)
-    stories = await start_stories(stage, proxy, 4)
+    stories = await start_stories(stage, proxy)
     stories["backend-0"].cancel()
     await proxy.await_metric("lifeline_backend_requests_in_flight", 3)
-    await refusal(stage.openai(proxy), **POISON)
+    await refusal(stage.openai(proxy), **POISON, extra_headers=await proxy.session_on("backend-0"))
     for task in stories.values():
         task.cancel()
     assert await broken([idle, *busy]) <= 3
@@ -77,9 +81,12 @@ async def test_a_poison_that_outlasts_its_trial_is_stopped_at_the_third_death(st
 async def test_engines_that_were_dead_before_a_request_came_do_not_convict_it(stage, stream):
     engines = await stage.simulators(3, "--era", "0.5")
     proxy = await stage.serve(*engines, health={"interval": 5})
+    sessions = enumerate(await proxy.sessions())
     await asyncio.sleep(0.5)
     await asyncio.gather(*(engine.fault("die") for engine in engines[:2]))
-    answers = await asyncio.gather(*(post(stage, proxy, chat(f"Hi {n}", stream=stream)) for n in range(3)))
+    answers = await asyncio.gather(
+        *(post(stage, proxy, chat(f"Hi {n}", stream=stream), each) for n, each in sessions)
+    )
     await asyncio.sleep(1)
     assert await proxy.metric("lifeline_quarantined_requests") == 0, answers
 
@@ -89,7 +96,8 @@ async def test_a_plain_sigkill_does_not_queue_long_answers_one_behind_another(st
     doomed, survivor = await stage.simulators(2, "--token-delay", 0.05)
     proxy = await stage.serve(doomed, survivor, health=DEFAULT_HEALTH)
     bodies = [chat(f"Story {number}", max_tokens=80, ignore_eos=True) for number in range(16)]
-    answers = asyncio.gather(*(post(stage, proxy, body) for body in bodies))
+    asks = zip(bodies, await spread(proxy, len(bodies)), strict=True)
+    answers = asyncio.gather(*(post(stage, proxy, *ask) for ask in asks))
     await asyncio.sleep(2)
     await doomed.fault("crash")
     assert {status for status, _ in await answers} == {200}
@@ -100,7 +108,10 @@ async def test_an_innocent_suspect_is_not_lost_beside_a_ready_replica(stage):
     flags = "--startup-delay", 4, "--prefill-delay", 0.5, "--exit-delay", 0.1
     proxy = await stage.run(*flags, replicas=2, hold={"timeout": 2}, poison={"max_wait": 1})
     await proxy.await_features(2)
-    answers = asyncio.gather(*(hear(stage.http, proxy, CHAT, chat(f"Hi {number}")) for number in range(4)))
+    sessions = enumerate(await spread(proxy, 4))
+    answers = asyncio.gather(
+        *(hear(stage.http, proxy, CHAT, chat(f"Hi {n}"), headers=each) for n, each in sessions)
+    )
     await proxy.await_metric("lifeline_backend_requests_in_flight", 4)
     await proxy.fault("replica-0", "die", cause=ASSERT)
     assert [heard.error for heard in await answers] == [None] * 4

@@ -10,7 +10,7 @@ from tests.harness.forks import through_stand_in
 from tests.harness.processes import LIFELINE, SIMULATE, clean_environment
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
-from tests.poison.cast import ASSERT, POISON, Bystanders, deaths, fragile, post, refusal
+from tests.poison.cast import ASSERT, POISON, Bystanders, deaths, fragile, post, refusal, spread
 from tests.resume.asks import chat
 from tests.sidecar.talk import HOP
 
@@ -77,13 +77,13 @@ async def test_a_large_image_that_stalls_the_engine_past_its_rpc_timeout(stage):
     story = chat(max_tokens=100, ignore_eos=True)
     expected, begun = await hear(stage.http, proxy, CHAT, story), set()
 
-    async def listen(number):
+    async def listen(number, session):
         async def note(events):
             begun.update([number] * (events > 5))
 
-        return await hear(stage.http, proxy, CHAT, story, on_event=note)
+        return await hear(stage.http, proxy, CHAT, story, on_event=note, headers=session)
 
-    bystanders = asyncio.gather(*map(listen, range(4)))
+    bystanders = asyncio.gather(*map(listen, range(4), await spread(proxy, 4)))
     await eventually(lambda: len(begun) == 4)
     error = await refusal(stage.openai(proxy), **POISON)
 
@@ -96,7 +96,8 @@ async def test_a_large_image_that_stalls_the_engine_past_its_rpc_timeout(stage):
 async def test_one_that_hangs_engines_is_stopped_although_its_client_has_left(stage):
     proxy = await stage.run(*fragile("hang"), replicas=3, health={"stall_after": 0.5, "hung_after": 2})
     client = stage.openai(proxy)
-    await asyncio.gather(*(client.chat.completions.create(**chat(f"Hi {number}")) for number in range(6)))
+    for session in await proxy.sessions():  # Until an engine has served, a silence may be a compilation.
+        await client.chat.completions.create(**chat("Hi", max_tokens=2), extra_headers=session)
     engines = [await proxy.simulator(f"replica-{number}") for number in range(3)]
     poison = asyncio.ensure_future(refusal(client, **POISON))
 
@@ -191,7 +192,10 @@ async def test_a_suspect_that_waits_too_long_goes_untried(stage):
     doomed, survivor = await stage.simulators(2, "--prefill-delay", 2)
     proxy = await stage.serve(doomed, survivor, poison={"max_wait": 0.1})
     await proxy.await_features(2)
-    streams = asyncio.gather(*(hear(stage.http, proxy, CHAT, chat(f"Hi {number}")) for number in range(6)))
+    sessions = enumerate(await spread(proxy, 6))
+    streams = asyncio.gather(
+        *(hear(stage.http, proxy, CHAT, chat(f"Hi {n}"), headers=each) for n, each in sessions)
+    )
     await proxy.await_metric("lifeline_backend_requests_in_flight", 6)
     await doomed.fault("crash")
     assert [heard.error for heard in await streams] == [None] * 6

@@ -37,7 +37,8 @@ def requests(vllm):
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=[2, 1], ids=["second-replica", "restart"])
 async def vllm(stage, request):
     settings = {"health": {"stall_after": 10, "hung_after": 30}, "restart": {"stop_timeout": 3}}
-    vllm = await deploy(stage, request.param, **settings)
+    # Each case loads the replica that the case before it has just restarted.
+    vllm = await deploy(stage, request.param, routing={"warm_up": 0}, **settings)
     yield vllm
     vllm.proxy.process.terminate()
     await vllm.proxy.await_exit(120)
@@ -54,16 +55,17 @@ async def test_greedy_streams_equal_the_unbroken_ones(stage, vllm, fault):
     assert expected[2].parts[0, "finish"] == "stop ' 19, 20'"
     assert all(json.loads(heard.text).keys() == set(FIELDS) for heard in expected[3:])
 
-    # Sent in turn, the copies of a request go to different replicas.
     replicas, streams, progress = len(await proxy.states()), [], {}
     resumed_before = len(await proxy.logs("resume"))
     for request in bodies:
-        for _ in range(replicas):
+        for session in await proxy.sessions():
 
             async def note(events, number=len(streams)):  # noqa: B008
                 progress[number] = events
 
-            streams.append(asyncio.ensure_future(hear(stage.http, proxy, *request, on_event=note)))
+            streams.append(
+                asyncio.ensure_future(hear(stage.http, proxy, *request, on_event=note, headers=session))
+            )
             await proxy.await_metric("lifeline_backend_requests_in_flight", len(streams))
     await eventually(lambda: len(progress) == len(streams) and min(progress.values()) >= 6, 120)
     processes = await vllm.hit("replica-0", fault)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import shlex
 import signal
 from contextlib import asynccontextmanager, suppress
@@ -36,7 +37,8 @@ async def traffic(proxy, clients=3):
         expected = await hear(proxy.http, proxy, CHAT, HELLO)
         assert expected.error is None
         while not is_over:
-            assert await hear(proxy.http, proxy, CHAT, HELLO) == expected
+            session = {"x-session-id": secrets.token_hex(8)}  # So that every engine gets its share.
+            assert await hear(proxy.http, proxy, CHAT, HELLO, headers=session) == expected
 
     async with asyncio.TaskGroup() as group:
         for _ in range(clients):

@@ -37,14 +37,14 @@ async def test_a_stream_goes_on_at_the_other_replica(stage, era, fault, path):
     proxy = await stage.serve(*engines, health={"stall_after": 1})
     await proxy.await_features(2)
     expected = await hear(stage.http, engines[0], path, BODIES[path])
+    sessions = await proxy.sessions()
     await engines[0].fault(fault, after_tokens=4 if path == RESPONSES else 10)
-
-    for _ in engines:
-        assert await hear(stage.http, proxy, path, BODIES[path]) == expected
+    for session in sessions:
+        assert await hear(stage.http, proxy, path, BODIES[path], headers=session) == expected
 
     assert await proxy.metric("lifeline_resumes_total", outcome="ok") >= 1
     assert await proxy.metric("lifeline_resume_gap_seconds_count") >= 1
-    await proxy.await_metric("lifeline_requests_total", 2, outcome="ok")
+    await proxy.await_metric("lifeline_requests_total", 2, route=path, outcome="ok")
 
 
 async def test_the_only_engine_is_killed_three_times_under_one_stream(stage):
@@ -80,8 +80,9 @@ async def test_a_hung_only_engine_is_restarted_and_its_stream_goes_on(stage):
 async def test_a_stalled_stream_that_cannot_move_stays_and_finishes(stage):
     engines = await stage.simulators(2)
     proxy = await stage.serve(*engines, health={"stall_after": 0.5})
+    body, sessions = LONG | SAMPLED | {"n": 2}, await proxy.sessions()
     await engines[0].fault("hang", after_tokens=10)
-    streams = asyncio.gather(*(hear(stage.http, proxy, CHAT, LONG | SAMPLED | {"n": 2}) for _ in engines))
+    streams = asyncio.gather(*(hear(stage.http, proxy, CHAT, body, headers=each) for each in sessions))
     await proxy.await_state("suspect", "backend-0")
     await engines[0].fault("clear")
     assert [heard.tokens for heard in await streams] == [120, 120]

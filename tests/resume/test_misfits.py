@@ -72,8 +72,8 @@ async def test_reasoning_keeps_the_field_name_that_it_began_with(rig, renamed_le
 async def test_a_stream_moves_only_to_the_same_model(rig, stage):
     await rig.front(await stage.simulator(), await stage.simulator("--served-model-name", "other"))
     body = without(chat(), "model")
-    for _ in range(2):
-        heard = await rig.cut(CHAT, body, 5)
+    for session in await rig.proxy.sessions():
+        heard = await rig.cut(CHAT, body, 5, headers=session)
         model = json.loads(heard.events[0])["model"]
         assert (heard.error, heard.ends) == (None, 1)
         assert [leg["model"] for leg in rig.legs[heard.case][1:]] == [model]
@@ -88,8 +88,9 @@ async def test_a_stream_moves_only_to_the_same_model(rig, stage):
 async def test_a_name_that_two_models_share_does_not_let_one_finish_the_others_answer(stage):
     blue, green = [await stage.simulator("--served-model-name", name, "prod") for name in ("blue", "green")]
     proxy = await stage.serve(blue, green, hold={"grace": 0.3})
+    session = await proxy.session_on("backend-0")
     await blue.fault("die", after_tokens=8)
-    heard = await hear(stage.http, proxy, CHAT, chat(model="prod", max_tokens=40))
+    heard = await hear(stage.http, proxy, CHAT, chat(model="prod", max_tokens=40), headers=session)
     assert "No replica that could go on with it was ready" in heard.error["message"]
 
 
@@ -113,7 +114,8 @@ def test_the_stream_flag_is_read_as_pydantic_reads_it(value):
 
 async def test_a_stream_passes_over_an_engine_that_cannot_resume_it(rig):
     await rig.start(*PARSERS, eras=["current", "0.10"])
-    answers = [await rig.cut(CHAT, chat(**SAMPLED), 5) for _ in range(4)]
+    sessions = await rig.proxy.sessions() + await rig.proxy.sessions()
+    answers = [await rig.cut(CHAT, chat(**SAMPLED), 5, headers=each) for each in sessions]
     began_with_ids = [heard for heard in answers if heard.parts[0, "reasoning"]]
     assert began_with_ids
     assert all(heard.error is None and heard.text for heard in began_with_ids)
@@ -135,9 +137,10 @@ async def test_an_abort_dressed_as_a_finished_tool_call_is_caught(rig):
     rig.edit(edit_stream=lambda stream, leg: stream.replace(b'reason":"abort"', b'reason":"tool_calls"'))
     body = chat(tools=TOOLS[:1], max_tokens=200)
     expected = await rig.unbroken(CHAT, body)
+    sessions = await rig.proxy.sessions()
     await rig.engine.fault("abort", after_tokens=len(expected.events) + 10)
-    for _ in range(2):
-        assert await rig.cut(CHAT, body) == expected
+    for session in sessions:
+        assert await rig.cut(CHAT, body, headers=session) == expected
     assert await rig.proxy.metric("lifeline_retries_total") == 1
 
 

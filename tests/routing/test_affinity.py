@@ -39,9 +39,7 @@ async def places(proxy, number):
 async def test_lifelines_agree_on_each_conversation_and_a_death_moves_only_its_share(stage):
     engines = await stage.simulators(3)
     backends = [{"name": name, "url": engine.url} for name, engine in zip("abc", engines, strict=True)]
-    first, second = [
-        await stage.lifeline("serve", backends=order, routing={}) for order in (backends, backends[::-1])
-    ]
+    first, second = [await stage.lifeline("serve", backends=order) for order in (backends, backends[::-1])]
     homes = await places(first, 0)
     assert set(homes) == set("abc")
     assert await places(second, 1) == await places(first, 2) == homes
@@ -53,7 +51,7 @@ async def test_lifelines_agree_on_each_conversation_and_a_death_moves_only_its_s
 
 
 async def test_each_way_of_naming_a_conversation_holds_it_together(stage):
-    proxy = await stage.serve(*await stage.simulators(3), routing={})
+    proxy = await stage.serve(*await stage.simulators(3))
 
     def cached(messages):  # As Anthropic's clients mark the latest turn.
         part = {"type": "text", "text": messages[-1]["content"], "cache_control": {"type": "ephemeral"}}
@@ -77,7 +75,7 @@ async def test_each_way_of_naming_a_conversation_holds_it_together(stage):
 
 async def test_one_hot_session_cannot_overload_its_replica(stage):
     engines = await stage.simulators(3, "--prefill-delay", 60)
-    proxy = await stage.serve(*engines, routing={}, health={"stall_after": 60})
+    proxy = await stage.serve(*engines, health={"stall_after": 60})
     headers = {"x-session-id": "hot"}
     async with asyncio.TaskGroup() as group:
         requests = [group.create_task(post(proxy, headers=headers)) for _ in range(36)]

@@ -27,7 +27,7 @@ async def ask(proxy, model, **options):
 
 
 async def served_by(proxy, model):
-    return {route_of(await ask(proxy, model)) for _ in range(4)}
+    return {route_of(await ask(proxy, model, headers=session)) for session in await proxy.sessions()}
 
 
 async def listed(stage, proxy, **options):
@@ -100,13 +100,14 @@ async def test_a_wrong_name_waits_only_once_for_an_engine_that_has_never_answere
 
 async def test_an_alias_is_listed_and_resumed_under_the_real_name(stage):
     engines = await engines_for(stage, "small", "big", "big")
-    proxy = await stage.serve(*engines, routing={"aliases": {"gpt-4o": "big"}, "policy": "round_robin"})
+    proxy = await stage.serve(*engines, routing={"aliases": {"gpt-4o": "big"}})
     assert await listed(stage, proxy) == ["small", "big", "gpt-4o"]
     await proxy.await_features(3)
     whole = await hear(stage.http, engines[2], CHAT, HELLO | {"model": "big"})
+    on_small, on_doomed, _ = await proxy.sessions()
     await engines[1].fault("die", after_tokens=5)
-    for _ in range(2):
-        assert await hear(stage.http, proxy, CHAT, HELLO | {"model": "gpt-4o"}) == whole
+    for session in on_doomed, on_small:
+        assert await hear(stage.http, proxy, CHAT, HELLO | {"model": "gpt-4o"}, headers=session) == whole
     assert await proxy.metric("lifeline_resumes_total", outcome="ok") == 1
     assert await engines[0].stat("requests") == 0
 
@@ -152,10 +153,10 @@ async def test_requests_fall_back_from_a_stalled_engine_long_before_it_is_called
 async def test_an_engine_with_another_key_and_unknown_models_fails_nobody(stage):
     engines = (stage.simulator("--api-key", f"key-of-{name}", "--served-model-name", name) for name in "ab")
     proxy = await stage.serve(*await asyncio.gather(*engines))
-    for _ in range(4):
-        answer = await ask(proxy, "a", headers={"authorization": "Bearer key-of-a"})
+    for session in await proxy.sessions() * 2:
+        answer = await ask(proxy, "a", headers=session | {"authorization": "Bearer key-of-a"})
         assert route_of(answer) == (200, "backend-0", "1")
-        assert (await ask(proxy, "a", headers={"authorization": "Bearer wrong"})).status == 401
+        assert (await ask(proxy, "a", headers=session | {"authorization": "Bearer wrong"})).status == 401
 
 
 async def test_models_are_not_named_to_a_client_whom_the_engines_refuse(stage):
@@ -171,8 +172,13 @@ async def test_models_are_not_named_to_a_client_whom_the_engines_refuse(stage):
 async def test_models_are_learned_with_a_clients_key_if_lifeline_has_none(stage):
     flags = "--api-key", "engine-key", "--served-model-name"
     proxy = await stage.serve(*await asyncio.gather(*(stage.simulator(*flags, name) for name in "ab")))
-    for model, backend in [("b", "backend-1"), ("b", "backend-1"), ("a", "backend-0")]:
-        answer = await ask(proxy, model, headers={"authorization": "Bearer engine-key"})
+    on_a, on_b = await proxy.sessions()
+    for model, session, backend in [
+        ("b", on_a, "backend-1"),
+        ("b", on_b, "backend-1"),
+        ("a", on_b, "backend-0"),
+    ]:
+        answer = await ask(proxy, model, headers=session | {"authorization": "Bearer engine-key"})
         assert route_of(answer) == (200, backend, "1")
 
 

@@ -13,7 +13,7 @@ async def test_any_lifeline_finds_it_until_its_engine_dies(stage):
     engines = await stage.simulators(3)
     proxy, stranger = await stage.serve(*engines), await stage.serve(*engines)
     client = stage.openai(proxy)
-    made = [await create(client, max_output_tokens=2) for _ in engines]
+    made = [await create(client, max_output_tokens=2, extra_headers=each) for each in await proxy.sessions()]
     assert len({backend for _, backend in made}) == 3
 
     for asker in client, stage.openai(stranger):
@@ -33,20 +33,23 @@ async def test_any_lifeline_finds_it_until_its_engine_dies(stage):
 
 
 async def test_a_background_response_is_cancelled_where_it_runs(stage):
-    client = stage.openai(await stage.serve(*await stage.simulators(2, "--token-delay", 2)))
-    for response, _ in [await create(client, background=True) for _ in range(3)]:
+    proxy = await stage.serve(*await stage.simulators(2, "--token-delay", 2))
+    client, (first, second) = stage.openai(proxy), await proxy.sessions()
+    for response, _ in [
+        await create(client, background=True, extra_headers=each) for each in (first, second, first)
+    ]:
         assert (await client.responses.cancel(response.id)).status == "cancelled"
 
 
 async def test_a_resumed_response_is_stored_where_it_was_finished(stage):
     engines = await stage.simulators(2)
     proxy = await stage.serve(*engines)
-    client = stage.openai(proxy)
+    client, session = stage.openai(proxy), await proxy.session_on("backend-0")
     await engines[0].fault("die", after_tokens=5)
     events = [
         e
         async for e in await client.responses.create(
-            model="simulated", input="Hi", temperature=0, stream=True
+            model="simulated", input="Hi", temperature=0, stream=True, extra_headers=session
         )
     ]
     response = events[-1].response

@@ -188,9 +188,8 @@ async def test_silent_engines_are_killed_one_at_a_time_and_a_dead_one_does_not_w
     def ordered():
         return [body["backend"] for _, body in hook.calls]
 
-    for name in list(engines)[:3]:
-        while not await engines[name].stat("tokens"):  # Until it has served, a silence may be a compilation.
-            await chat(proxy)
+    for session in await proxy.sessions():  # Until an engine has served, a silence may be a compilation.
+        await chat(proxy, headers=session)
     for name in list(engines)[:3]:
         await engines[name].fault("hang")
     await eventually(lambda: len(proxy.written(WAITS)) == 2 and ordered())

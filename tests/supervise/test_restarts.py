@@ -101,8 +101,9 @@ async def test_a_restart_waits_for_a_fixed_port(stage, tmp_path):
 
 async def test_one_replica_restarts_while_the_other_serves(stage):
     proxy = await stage.run(replicas=2)
+    session = await proxy.session_on("replica-0")
     os.kill(await proxy.engine_pid("replica-0"), signal.SIGKILL)
-    assert (await chat(proxy))[0] == 200
+    assert (await chat(proxy, headers=session))[0] == 200
     await await_life(proxy, 2)
     assert await proxy.history("replica-1") == ["ready"]
 
