@@ -1,16 +1,14 @@
 """The settings that decide who may connect: client keys and TLS."""
 
-# ruff: noqa: RUF012 - pydantic copies defaults, and ruff cannot see that a Section is a model.
-
 import hashlib
 import re
 import unicodedata
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from proxy.config.section import Section
-from proxy.config.values import Key, LocalPath, parse_list
+from proxy.config.values import Key, ListOf, LocalPath
 
 LONGEST_KEY_NAME = 200
 
@@ -68,10 +66,10 @@ class KeySettings(Section):
 
 
 class AccessSettings(Section):
-    keys: Annotated[list[KeySettings], BeforeValidator(parse_list)] = []
+    keys: ListOf[KeySettings] = []
     lend_backend_keys: bool = False
     allow_chaining: bool = True
-    cors_origins: Annotated[list[Origin], BeforeValidator(parse_list)] | None = None
+    cors_origins: ListOf[Origin] | None = None
 
 
 class CertificateSettings(Section):

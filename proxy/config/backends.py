@@ -1,24 +1,22 @@
 """The settings of one backend: where its engine is, what restarts it, and where its log is."""
 
-# ruff: noqa: RUF012 - pydantic copies defaults, and ruff cannot see that a Section is a model.
-
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
 from proxy.config.section import Section
 from proxy.config.values import (
     BackendUrl,
     Command,
     Key,
+    ListOf,
     LocalPath,
     ModelName,
     Name,
     PositiveDuration,
     SecretUrl,
     Variables,
-    parse_list,
 )
 
 
@@ -79,7 +77,7 @@ class BackendSettings(Section):
     api_key_file: LocalPath | None = None
     weight: float = Field(1, ge=0.001, le=1000)
     max_concurrent: int | None = Field(None, ge=1)
-    models: Annotated[list[ModelName], BeforeValidator(parse_list)] = []
+    models: ListOf[ModelName] = []
     command: Command | None = None
     env: Variables = {}
     cwd: LocalPath | None = None
@@ -124,8 +122,7 @@ class BackendSettings(Section):
             raise ValueError("a backend needs a url or a command, or a name under dns")
         if self.dns and (self.url or self.command or self.driver or self.logs):
             raise ValueError("dns stands for several engines, so it takes no url, command, driver or logs")
-        if self.api_key and self.api_key_file:
-            raise ValueError("set api_key or api_key_file, not both")
+        self.check_not_both("api_key", "api_key_file")
         if self.command is None and (self.env or self.cwd):
             raise ValueError("env and cwd apply only to a backend with a command")
         if self.command is not None and self.driver is not None:

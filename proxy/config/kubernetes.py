@@ -1,7 +1,5 @@
 """The settings for Kubernetes: which pods are backends, and what Lifeline may ask of the API server."""
 
-# ruff: noqa: RUF012 - pydantic copies defaults, and ruff cannot see that a Section is a model.
-
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from proxy.config.backends import BackendSettings
 from proxy.config.problems import quoted
 from proxy.config.section import Section
-from proxy.config.values import AnyCase, Duration, Key, LocalPath, ModelName, PositiveDuration, parse_list
+from proxy.config.values import AnyCase, Duration, Key, ListOf, LocalPath, ModelName, PositiveDuration
 
 _DNS_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _DNS_NAME = r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?(?:\.[a-z0-9](?:[a-z0-9-]*[a-z0-9])?)*"
@@ -70,7 +68,7 @@ class KubernetesSettings(Section):
     container: _ShortName | None = None
     api_key: Key | None = None
     api_key_file: LocalPath | None = None
-    models: Annotated[list[ModelName], BeforeValidator(parse_list)] = []
+    models: ListOf[ModelName] = []
     logs: bool = False
     evict: bool = False
     evict_after: Duration = 30
@@ -86,8 +84,7 @@ class KubernetesSettings(Section):
 
     @model_validator(mode="after")
     def _check_use(self) -> Self:
-        if self.api_key and self.api_key_file:
-            raise ValueError("set api_key or api_key_file, not both")
+        self.check_not_both("api_key", "api_key_file")
         for key in ("logs", "evict", "api_key", "api_key_file", "models"):
             if getattr(self, key) and self.selector is None:
                 raise ValueError(f"{key} applies to the pods that a selector finds; set selector too")

@@ -1,7 +1,5 @@
 """The settings that decide where a request goes, and how many may wait."""
 
-# ruff: noqa: RUF012 - pydantic copies defaults, and ruff cannot see that a Section is a model.
-
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator

@@ -19,3 +19,7 @@ class Section(BaseModel):
     def check_one_of(self, *keys: str) -> None:
         if sum(getattr(self, key) is not None for key in keys) != 1:
             raise ValueError(f"set exactly one of {', '.join(keys)}")
+
+    def check_not_both(self, first: str, second: str) -> None:
+        if getattr(self, first) and getattr(self, second):
+            raise ValueError(f"set {first} or {second}, not both")

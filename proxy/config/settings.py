@@ -1,7 +1,5 @@
 """Every setting, with its default. docs/configuration.md explains them."""
 
-# ruff: noqa: RUF012 - pydantic copies defaults, and ruff cannot see that a Section is a model.
-
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -20,6 +18,7 @@ from proxy.config.values import (
     Duration,
     Host,
     Key,
+    ListOf,
     LocalPath,
     Port,
     PositiveDuration,
@@ -27,7 +26,6 @@ from proxy.config.values import (
     SecretUrl,
     Size,
     Variables,
-    parse_list,
     parse_mapping,
 )
 
@@ -95,7 +93,7 @@ class LimitSettings(Section):
 
 
 class RouteSettings(Section):
-    allow: Annotated[list[RoutePattern], BeforeValidator(parse_list)] = []
+    allow: ListOf[RoutePattern] = []
 
 
 class FallbackSettings(Section):
@@ -136,7 +134,7 @@ class DockerSettings(Section):
 
 
 class DiagnoseSettings(Section):
-    causes: Annotated[list[LocalPath], BeforeValidator(parse_list)] = []
+    causes: ListOf[LocalPath] = []
 
 
 class IncidentSettings(Section):
@@ -171,7 +169,7 @@ class Settings(Section):
     admin_tls: ListenerTlsSettings = ListenerTlsSettings()
     backend_tls: CertificateSettings = CertificateSettings()
     access: AccessSettings = AccessSettings()
-    backends: Annotated[list[BackendSettings], BeforeValidator(parse_list)] = []
+    backends: ListOf[BackendSettings] = []
     state_dir: LocalPath | None = None
     routing: RoutingSettings = RoutingSettings()
     admission: AdmissionSettings = AdmissionSettings()
@@ -208,8 +206,7 @@ class Settings(Section):
     def _check_admin_port(self) -> Self:
         if "admin_port" in self.model_fields_set and self.admin_port == self.port != 0:
             raise ValueError(f"port and admin_port are both {self.port}")
-        if self.admin_token and self.admin_token_file:
-            raise ValueError("set admin_token or admin_token_file, not both")
+        self.check_not_both("admin_token", "admin_token_file")
         return self
 
     def named_backends(self) -> dict[str, BackendSettings]:

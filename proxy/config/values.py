@@ -7,7 +7,7 @@ import re
 import shlex
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, TypeAdapter, ValidationError
@@ -141,14 +141,14 @@ def _placeholder_as_text(value: Any) -> Any:
     return value
 
 
-def parse_list(value: Any) -> Any:
+def _parse_list(value: Any) -> Any:
     """A list, from one item, or from the JSON or comma-separated text of a variable."""
     if isinstance(value, dict):
         return [value]
     if not isinstance(value, str):
         return value
     try:
-        return parse_list(TypeAdapter(list[Any] | dict[str, Any]).validate_json(value))
+        return _parse_list(TypeAdapter(list[Any] | dict[str, Any]).validate_json(value))
     except ValidationError:
         if '"' in value or "{" in value:
             raise ValueError("expected JSON, or items separated by commas") from None
@@ -229,6 +229,8 @@ def _check_path(path: Path) -> Path:
         raise ValueError("~ names no home directory here") from None
 
 
+T = TypeVar("T")
+ListOf = Annotated[list[T], BeforeValidator(_parse_list)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 PositiveDuration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]
