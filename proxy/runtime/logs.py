@@ -7,7 +7,6 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import Any, cast
 
 import msgspec
@@ -47,8 +46,6 @@ class Logs:
         else:
             self._processors += [structlog.processors.TimeStamper("iso"), _render_json]
         self.log = self._logger(settings.level)
-        # The same line as structlog's, at a third of the cost.
-        self._writes_requests_itself = not self._console and self.log.is_enabled_for(logging.INFO)
         self.always = self._logger("info")  # For engines' output and operators' actions, whatever the level.
 
     def keep_secret(self, secret: str) -> None:
@@ -59,13 +56,7 @@ class Logs:
         return redact(line, self._secrets)
 
     def show_request(self, fields: dict[str, Any], *, is_routine: bool) -> None:
-        if not is_routine:
-            self.log.warning("request", **fields)
-        elif self._writes_requests_itself:
-            fields["event"], fields["level"], fields["timestamp"] = "request", "info", datetime.now(UTC)
-            self.sink.write(msgspec.json.encode(fields) + b"\n")
-        else:
-            self.log.info("request", **fields)
+        self.log.log(logging.INFO if is_routine else logging.WARNING, "request", **fields)
 
     def show_internal_error(self, error: BaseException | str, **fields: str) -> None:
         self.internal_errors += 1
