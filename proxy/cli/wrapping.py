@@ -22,7 +22,7 @@ def wrap_command(
     if not command.places_own_port:
         taken_over = {"host": command.option("--host"), "port": command.option("--port")}
         assignments = argv[: len(argv) - len(command.argv)]
-        if tls := command.give_up_tls():
+        if tls := command.take_tls_settings():
             argv, flags = [*assignments, *command.argv], flags | {"tls": tls}
         flags = taken_over | {key: value for key, value in flags.items() if value is not None}
         if command.is_vllm:

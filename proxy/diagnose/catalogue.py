@@ -11,7 +11,7 @@ from proxy.config.problems import ConfigError, explain, key_name
 from proxy.config.yaml_file import read_yaml
 from proxy.diagnose.cause import NONE, Cause
 from proxy.diagnose.diagnosis import Diagnosis
-from proxy.diagnose.signs import Signs
+from proxy.diagnose.matcher import LineMatcher
 
 _BUILT_IN = Path(__file__).with_name("causes.yaml")
 _ID = re.compile(r"[a-z][a-z0-9_]{0,63}")  # Ids become metric labels.
@@ -22,7 +22,7 @@ class Catalogue(Mapping[str, Cause]):
 
     def __init__(self, causes: Mapping[str, Cause]) -> None:
         self._causes = dict(causes)
-        self.signs = Signs(self._causes)
+        self.matcher = LineMatcher(self._causes)
 
     def __getitem__(self, cause_id: str) -> Cause:
         return self._causes[cause_id]

@@ -34,7 +34,7 @@ class _Model(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class TracebackSign(_Model):
+class TracebackRule(_Model):
     """An exception whose words say nothing, known by where it was raised."""
 
     raised: list[Text] = []  # Class names; any if empty.
@@ -63,7 +63,7 @@ class Cause(_Model):
     match: Phrases = []
     unless: Phrases = []
     warnings: Phrases = []  # Count in a warning, if the start then fails for no clearer reason.
-    tracebacks: list[TracebackSign] = []
+    tracebacks: list[TracebackRule] = []
 
     def diagnosis(self, cause_id: str, *, was_serving: bool, evidence: tuple[str, ...]) -> Diagnosis:
         start = AtStart() if was_serving else self.at_start

@@ -10,7 +10,7 @@ OPENING = re.compile(
     r"|SchedulerOutput\("
 )
 # The tail of such a line, all that is left when a collector splits it or the log is cut.
-# Both patterns start at a sign and look back for the name, which `re` does many times faster.
+# Both patterns start at a punctuation mark and look back for the name, which `re` does many times faster.
 _CLOSING = re.compile(
     r"[:=(](?:(?<=lora_request.)|(?<=prompt_token_ids.)|(?<=output_token_ids:)|(?<=num_scheduled_tokens=)"
     r"|(?<=prompt_embeds shape:)|(?<=SamplingParams\()|(?<=PoolingParams\()|(?<=BeamSearchParams\())"
@@ -33,11 +33,11 @@ _BATCH = re.compile(r"num_scheduled_tokens=\{([^{}]*+)\}")
 _ONLY_REQUEST = re.compile(r"([^,\s]{1,200}): \d+")
 _PLAIN_ID = re.compile(r"(req_id=|num_scheduled_tokens=\{)'([\w.:-]{1,200})'")
 _MAX_IDS = 256
-_MAX_OVERFLOW_LINES = 500
+_MAX_SPLIT_LINES = 500
 _HOUR = 3600
 
 
-class Overflow:
+class SplitText:
     """The further lines of a prompt or dump that a collector split, or whose newlines were expanded."""
 
     def __init__(self) -> None:
@@ -54,9 +54,9 @@ class Overflow:
             opening = _PROMPT.search(end)
             goes_on = bool(opening and _UNFINISHED.match(end, opening.start()))
         if goes_on and not end.endswith("..."):
-            self.lines_left, self._since = _MAX_OVERFLOW_LINES, now
+            self.lines_left, self._since = _MAX_SPLIT_LINES, now
 
-    def holds(self, line: str, now: int | None) -> bool:
+    def includes(self, line: str, now: int | None) -> bool:
         """`now` is the time in the line's header, if it has one."""
         self.lines_left -= 1
         # The text may have lost its end. A header with a likely time shows that vLLM speaks again.

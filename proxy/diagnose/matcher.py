@@ -9,7 +9,7 @@ from proxy.diagnose.cause import Cause
 from proxy.diagnose.phrases import PhraseIndex
 from proxy.diagnose.tracebacks import Stack
 
-_REMEMBERED = 512
+_CACHE_SIZE = 512
 
 _DEATH = (
     "AsyncEngineDeadError",
@@ -84,16 +84,16 @@ class _Mark(Enum):
     HARMLESS = auto()
 
 
-class Meaning(NamedTuple):
+class LineMatch(NamedTuple):
     cause: str | None = None
     death: bool = False
     wrapper: bool = False
 
 
-NOTHING = Meaning()
+NO_MATCH = LineMatch()
 
 
-class Signs:
+class LineMatcher:
     def __init__(self, causes: Mapping[str, Cause]) -> None:
         marks = {_Mark.DEATH: _DEATH, _Mark.WRAPPER: _WRAPPERS, _Mark.HARMLESS: _HARMLESS}
         self._errors = PhraseIndex[_Mark | tuple[str, bool]](
@@ -104,37 +104,37 @@ class Signs:
         self._warnings = PhraseIndex((text, key) for key, cause in causes.items() for text in cause.warnings)
         self.words = self._errors.keys | self._warnings.keys  # A line with none of these means nothing.
         # A dead engine logs the same few errors for every request.
-        self.of_error = lru_cache(maxsize=_REMEMBERED)(self._of_error)
-        self._tracebacks = [(sign, key) for key, cause in causes.items() for sign in cause.tracebacks]
-        self._frames_for = lru_cache(maxsize=_REMEMBERED)(self._telling_frames)
+        self.of_error = lru_cache(maxsize=_CACHE_SIZE)(self._of_error)
+        self._tracebacks = [(rule, key) for key, cause in causes.items() for rule in cause.tracebacks]
+        self._rules_for = lru_cache(maxsize=_CACHE_SIZE)(self._rules_that_fit)
 
-    def _of_error(self, text: str) -> Meaning:
+    def _of_error(self, text: str) -> LineMatch:
         found = self._errors.find(text)
         if found and "NCCL INFO" in text:  # NCCL also writes into the middle of other lines.
             found = self._errors.find(text.partition("NCCL INFO")[0])
         if not found:
-            return NOTHING
+            return NO_MATCH
         if _Mark.HARMLESS in found:
-            return Meaning(wrapper=True)
+            return LineMatch(wrapper=True)
         matches = (hit[0] for hit in found if isinstance(hit, tuple) and (hit[0], False) not in found)
         death = _Mark.DEATH in found
-        return Meaning(next(matches, None), death, death or _Mark.WRAPPER in found)
+        return LineMatch(next(matches, None), death, death or _Mark.WRAPPER in found)
 
     def of_warning(self, text: str) -> str | None:
         return next(iter(self._warnings.find(text)), None)
 
-    def of_traceback(self, exception: str, stack: Stack, said: str | None) -> str | None:
-        """`said` is the cause that the exception's own words name. `exception` is empty if it was cut off."""
+    def of_traceback(self, exception: str, stack: Stack, named: str | None) -> str | None:
+        """`named` is the cause in the exception's own words. `exception` is empty if it was cut off."""
         text = stack.text
-        for frame, innermost, cause_id in self._frames_for(exception, said):
+        for frame, innermost, cause_id in self._rules_for(exception, named):
             if frame in text and (not innermost or frame in text.rpartition("File ")[2]):
                 return cause_id
         return None
 
-    def _telling_frames(self, exception: str, said: str | None) -> list[tuple[str, bool, str]]:
+    def _rules_that_fit(self, exception: str, named: str | None) -> list[tuple[str, bool, str]]:
         return [
-            (frame, sign.innermost, cause_id)
-            for sign, cause_id in self._tracebacks
-            if sign.instead_of == said and (exception in sign.raised or not sign.raised)
-            for frame in sign.under
+            (frame, rule.innermost, cause_id)
+            for rule, cause_id in self._tracebacks
+            if rule.instead_of == named and (exception in rule.raised or not rule.raised)
+            for frame in rule.under
         ]

@@ -31,7 +31,7 @@ TITLES = {
     Phase.FIRST_REQUEST: "answering its first request",
 }
 # vLLM logs the end of many steps and not their beginning, so such a line stands for the step that follows.
-_SIGNS = {
+_PATTERNS = {
     Phase.CONFIGURING: r"non-default args: |vLLM API server version ",
     Phase.STARTING_WORKERS: r"Initializing an? (?:V\d )?LLM engine \(",
     Phase.LOADING_WEIGHTS: (
@@ -54,9 +54,9 @@ _SIGNS = {
     Phase.STARTING_SERVER: r"init engine \(profile, |Starting vLLM (?:API )?server|Started server process",
     Phase.FIRST_REQUEST: r"Application startup complete",
 }
-_SIGN = re.compile("|".join(f"(?P<{phase}>{signs})" for phase, signs in _SIGNS.items()))
+_PATTERN = re.compile("|".join(f"(?P<{phase}>{patterns})" for phase, patterns in _PATTERNS.items()))
 _PERCENT = re.compile(r"(?<![\d.])(100|\d\d?)%(?:\|| Completed)")
-_LOOKED_AT = 400  # The signs come early in a line, and a line of settings can be very long.
+_SEARCHED = 400  # The patterns come early in a line, and a line of settings can be very long.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class Progress:
 
 
 def read_progress(line: str) -> Progress | None:
-    if not (sign := _SIGN.search(line, 0, _LOOKED_AT)):
+    if not (found := _PATTERN.search(line, 0, _SEARCHED)):
         return None
-    percent = _PERCENT.search(line, sign.start(), _LOOKED_AT)
-    return Progress(Phase(str(sign.lastgroup)), int(percent[1]) if percent else None)
+    percent = _PERCENT.search(line, found.start(), _SEARCHED)
+    return Progress(Phase(str(found.lastgroup)), int(percent[1]) if percent else None)

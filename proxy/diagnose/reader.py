@@ -8,9 +8,9 @@ from proxy.diagnose.catalogue import Catalogue
 from proxy.diagnose.cause import UNKNOWN
 from proxy.diagnose.diagnosis import Diagnosis
 from proxy.diagnose.lines import HEADER, from_json, seconds, split_plain, without_colour
+from proxy.diagnose.matcher import NO_MATCH
 from proxy.diagnose.phrases import FOLD
 from proxy.diagnose.run import Finding, Run
-from proxy.diagnose.signs import NOTHING
 from proxy.diagnose.tracebacks import (
     DOTTED_NAME,
     FRAME,
@@ -40,10 +40,10 @@ _CLIENT_ERRORS = (
     "HTTPException",
 )
 # Raised by a wait whose other side is gone, or by Ctrl-C.
-_SILENT = ("TimeoutError", "asyncio.exceptions.TimeoutError", "EOFError", "KeyboardInterrupt")
+_UNINFORMATIVE = ("TimeoutError", "asyncio.exceptions.TimeoutError", "EOFError", "KeyboardInterrupt")
 _AFTER_MESSAGE = (f"exception: {HEADLINE}", f", {HEADLINE}")
 # vLLM logs these with a traceback, and carries on.
-_SHRUGGED_OFF = (
+_RECOVERED_FROM = (
     "Failed to load plugin",
     "NVLink detection",
     "AMD 1 hop XGMI detection",
@@ -60,16 +60,16 @@ class LogReader:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        self._signs = catalogue.signs
-        self._words = self._signs.words | events.WORDS | tracebacks.WORDS | client_text.WORDS | _WORDS
+        self._matcher = catalogue.matcher
+        self._words = self._matcher.words | events.WORDS | tracebacks.WORDS | client_text.WORDS | _WORDS
         self._words_and_traffic = self._words | events.TRAFFIC_WORDS
         self._run = Run(catalogue)
         self._earlier_run: Run | None = None
         self._frames = Frames()
-        self._overflow = client_text.Overflow()
+        self._split_text = client_text.SplitText()
         self._header: re.Match[str] | None = None  # The latest, for its time.
         self._announced = ""  # What the log said of the next exception: "handler" or "ignored".
-        self._shrugged_off = ""  # The header that every line of such an error repeats.
+        self._recovered_header = ""  # The header that every line of such an error repeats.
         # Of the last exception:
         self._latest: Finding | None = None
         self._in_request = False
@@ -83,9 +83,9 @@ class LogReader:
         if "{" in line and (record := from_json(line)):
             changed = False
             for part in record[0]:
-                changed |= self._sift(part, record[1])
+                changed |= self._filter(part, record[1])
             return changed
-        return self._sift(line, "")
+        return self._filter(line, "")
 
     def mark_serving(self) -> None:
         """The engine has served, whether or not its log says so."""
@@ -102,7 +102,7 @@ class LogReader:
         # A dump of threads has no comma there, and most of its threads are idle.
         if self._frames and self._run.lacks_cause and ", in " in self._frames[-1]:
             stack = Stack(list(self._frames))
-            if cause := self._signs.of_traceback("", stack, None):
+            if cause := self._matcher.of_traceback("", stack, None):
                 cut_off = Finding(cause, stack.lines[-2:], None)
         return self._run.diagnosis(cut_off)
 
@@ -110,14 +110,14 @@ class LogReader:
         """Of the latest run before this one that failed."""
         return self._earlier_run.diagnosis() if self._earlier_run else None
 
-    def _sift(self, line: str, level: str) -> bool:
+    def _filter(self, line: str, level: str) -> bool:
         """Nearly every line of a large log ends here, so this is written for speed."""
         if "Params(" in line and client_text.is_whole_request(line):
-            self._overflow.lines_left = 0
+            self._split_text.lines_left = 0
             return False
         if "\x1b" in line or ("[" in line and "0m" in line):  # One character is far faster to find.
             line = without_colour(line)
-        if self._overflow.lines_left:
+        if self._split_text.lines_left:
             return self._read(line, level)
         if "]" in line and "x across cluster]" in line:  # Ray's note on a line that several workers wrote.
             line = line.rpartition(" [repeated ")[0] or line
@@ -128,8 +128,8 @@ class LogReader:
             return False
         if line.endswith(HEADLINE) and "'" not in line and "\\n" not in line:
             # vLLM 0.4 to 0.8 put an error's message on the same line.
-            said = line.endswith(_AFTER_MESSAGE) and self._sift(line.removesuffix(HEADLINE), level)
-            return self._begin_traceback(line) or said
+            changed = line.endswith(_AFTER_MESSAGE) and self._filter(line.removesuffix(HEADLINE), level)
+            return self._begin_traceback(line) or changed
         if "Error" in line or "Exception" in line or self._wants_detail:
             return self._read(line, level)
         if self._frames and ": " in line and DOTTED_NAME.search(line):
@@ -143,7 +143,7 @@ class LogReader:
 
     def _read(self, line: str, level: str) -> bool:
         header = HEADER.search(line, 0, 400) if ".py:" in line else None
-        if self._overflow.lines_left and self._overflow.holds(line, seconds(header)):
+        if self._split_text.lines_left and self._split_text.includes(line, seconds(header)):
             return False
         start = line[:_READ]
         if header and not (header.start() and client_text.is_quoted(line[: header.start()])):
@@ -181,7 +181,7 @@ class LogReader:
         return self._begin_run() if self._run.exited else changed
 
     def _read_client_text(self, line: str, body: str) -> bool:
-        self._overflow.watch(line, body, seconds(self._header))
+        self._split_text.watch(line, body, seconds(self._header))
         if not body.startswith(("Dumping scheduler output", "SchedulerOutput(")):
             return False
         self._run.singled_out = self._run.singled_out or client_text.singled_out(line)
@@ -221,7 +221,7 @@ class LogReader:
         run = self._run
         if run.serving or (run.warning and run.warning.cause != "no_device"):
             return False
-        if not (cause := self._signs.of_warning(body)):
+        if not (cause := self._matcher.of_warning(body)):
             return False
         run.warning = Finding(cause, [line], None)
         return True
@@ -242,8 +242,8 @@ class LogReader:
             self._announced = "handler"
         elif body.startswith("Exception ignored"):
             self._announced = "ignored"
-        elif source and self._header and body.startswith(_SHRUGGED_OFF):
-            self._shrugged_off = self._header[0]
+        elif source and self._header and body.startswith(_RECOVERED_FROM):
+            self._recovered_header = self._header[0]
         else:
             return self._read_message(line, body, source)
         return False
@@ -251,33 +251,36 @@ class LogReader:
     def _read_exception(self, line: str, body: str, source: str, name: str) -> bool:
         run, stack, announced = self._run, self._frames.take(line, name), self._announced
         self._announced, self._latest, self._wants_detail = "", None, False
-        if (self._shrugged_off and self._is_shrugged_off()) if source else announced == "ignored":
+        if (self._recovered_header and self._is_recovered_from()) if source else announced == "ignored":
             return run.lacks_cause
         if source and not stack.lines:  # The logger's file is all that is left to say where it was raised.
             stack.text = f"/vllm/{source}"
-        said, death, wrapper = self._signs.of_error(body)
+        named, death, wrapper = self._matcher.of_error(body)
         in_handler = announced == "handler" or stack.in_handler() or _is_handler(source)
         # While it serves, a server logs many exceptions that are nothing to do with its engine.
-        aside = in_handler or (run.serving and not (said or death or run.death or source in _ENGINE_SOURCES))
-        self._in_request = aside and not stack.in_engine()
+        is_unrelated = in_handler or (
+            run.serving and not (named or death or run.death or source in _ENGINE_SOURCES)
+        )
+        self._in_request = is_unrelated and not stack.in_engine()
         self._message_lines = _MESSAGE_LINES
         if self._in_request:
             death = name.endswith("DeadError")
             if in_handler and not run.death and name.endswith(_CLIENT_ERRORS):
                 return False
-        cause = said
-        if said or not (wrapper or body in _SILENT):
-            cause = self._signs.of_traceback(name, stack, said) or said or UNKNOWN
+        cause = named
+        if named or not (wrapper or body in _UNINFORMATIVE):
+            cause = self._matcher.of_traceback(name, stack, named) or named or UNKNOWN
         elif name == "TimeoutError" and not wrapper:
-            cause = self._signs.of_traceback(name, stack, None)
+            cause = self._matcher.of_traceback(name, stack, None)
         elif name == "KeyboardInterrupt" and not in_handler:
             run.stopping = not run.failure
         changed = self._record(line, cause, death=death, in_request=self._in_request and not death)
-        if said and not (self._latest or self._in_request):
-            run.confirm(said, line)
+        if named and not (self._latest or self._in_request):
+            run.confirm(named, line)
         if self._latest:
-            self._latest.tentative = not said
-            self._latest.handled = not (said or stack.lines) and body.startswith(f"{name}(")  # Frames follow.
+            self._latest.tentative = not named
+            frames_follow = not (named or stack.lines) and body.startswith(f"{name}(")
+            self._latest.handled = frames_follow
             self._latest.evidence[:0] = stack.lines[-2:]
             self._wants_detail = not run.serving and (body.endswith(":") or name == "ValidationError")
         return changed or run.lacks_cause
@@ -288,15 +291,15 @@ class LogReader:
         if self._wants_detail and self._latest:
             self._latest.evidence.append(line)
         changed, self._wants_detail = self._wants_detail, False
-        meaning = self._signs.of_error(body)
-        if meaning is not NOTHING:
-            if source and self._is_shrugged_off():
+        matched = self._matcher.of_error(body)
+        if matched is not NO_MATCH:
+            if source and self._is_recovered_from():
                 return changed
-            if _is_handler(source) or (runs_on and self._in_request and not source and not meaning.death):
+            if _is_handler(source) or (runs_on and self._in_request and not source and not matched.death):
                 return changed  # It may quote the request.
-            if runs_on and meaning.cause and not meaning.death and self._latest:
+            if runs_on and matched.cause and not matched.death and self._latest:
                 self._latest.handled = True
-            changed |= self._record(line, meaning.cause, death=meaning.death, in_request=False)
+            changed |= self._record(line, matched.cause, death=matched.death, in_request=False)
             self._run.kills_itself |= _BEFORE_OWN_SIGKILL in body
         elif body == "Killed":  # The shell's word for SIGKILL.
             changed |= self._record(line, "host_oom_kill", death=True, in_request=False)
@@ -306,8 +309,8 @@ class LogReader:
             self._run.exited |= events.is_exit(body)
         return changed
 
-    def _is_shrugged_off(self) -> bool:
-        return self._header is not None and self._header[0] == self._shrugged_off
+    def _is_recovered_from(self) -> bool:
+        return self._header is not None and self._header[0] == self._recovered_header
 
     def _record(self, line: str, cause: str | None, *, death: bool, in_request: bool) -> bool:
         run = self._run
@@ -320,7 +323,7 @@ class LogReader:
         first_death = death and not run.death
         if first_death:
             run.die(line, seconds(self._header))
-        if cause and not run.sight_again(cause, in_request=in_request):
+        if cause and not run.count_sighting(cause, in_request=in_request):
             self._latest = Finding(cause, [line], seconds(self._header))
             run.add(self._latest, in_request=in_request)
         return first_death or bool(cause)

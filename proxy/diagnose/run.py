@@ -22,7 +22,7 @@ class Finding:
     at: int | None  # The log's own clock.
     tentative: bool = False  # Known only by its traceback, and a cause only if it was fatal.
     handled: bool = False  # What follows belongs to it: a chained exception, or more of its message.
-    answers: int = 0  # Signs of work since the last sighting.
+    answers: int = 0  # LineMatcher of work since the last sighting.
     outputs: int = 0  # Of those, reports of generated tokens.
 
 
@@ -48,7 +48,7 @@ class Run:
     def failure(self) -> Finding | None:
         return self.death or next(iter(self._in_engine.values()), None)
 
-    def sight_again(self, cause: str, *, in_request: bool) -> bool:
+    def count_sighting(self, cause: str, *, in_request: bool) -> bool:
         """Counts a sighting. False if it is a new finding, or the engine has worked since the last."""
         self._sightings[cause] = self._sightings.get(cause, 0) + 1
         known = (self._in_requests if in_request else self._in_engine).get(cause)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from proxy.diagnose.store import write_whole
+from proxy.diagnose.store import write_atomically
 
 VERSION = 1  # Adding a field with a default needs no new version.
 KEPT_STARTS, KEPT_ENGINES = 5, 1000
@@ -20,14 +20,14 @@ class _Record(msgspec.Struct):
 
 
 class StartTimes:
-    """A recipe is what makes two starts alike. It may hold a key, so only its digest is written."""
+    """Starts that are alike share a key. It may hold a secret, so only its digest is written."""
 
     def __init__(self, state_dir: Path) -> None:
         self._directory = state_dir / "start-times"
 
-    def load(self, recipe: str) -> list[float]:
+    def load(self, key: str) -> list[float]:
         """Oldest first. Empty if the file is missing, damaged or of another version."""
-        path = self._path(recipe)
+        path = self._path(key)
         with suppress(OSError, ValueError, msgspec.DecodeError, RecursionError):
             if path.is_file():
                 with path.open("rb") as file:
@@ -35,15 +35,15 @@ class StartTimes:
                 return record.seconds[-KEPT_STARTS:] if record.version == VERSION else []
         return []
 
-    def save(self, recipe: str, seconds: list[float]) -> None:
+    def save(self, key: str, seconds: list[float]) -> None:
         """Raises OSError."""
         self._directory.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._directory.mkdir(0o700, exist_ok=True)
-        write_whole(self._path(recipe), msgspec.json.encode(_Record(VERSION, seconds)) + b"\n")
+        write_atomically(self._path(key), msgspec.json.encode(_Record(VERSION, seconds)) + b"\n")
         self._prune()
 
-    def _path(self, recipe: str) -> Path:
-        digest = hashlib.sha256(recipe.encode(errors="surrogateescape")).hexdigest()
+    def _path(self, key: str) -> Path:
+        digest = hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
         return self._directory / f"{digest[:24]}.json"
 
     def _prune(self) -> None:

@@ -22,7 +22,7 @@ def default_state_dir(environ: Mapping[str, str]) -> Path | None:
     return None
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     """A reader sees the old file or the new one, never a part. Raises OSError."""
     descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)  # Its mode is 0600.
     try:
@@ -43,7 +43,7 @@ class IncidentStore:
     def save(self, incident_id: str, data: bytes) -> None:
         """Raises OSError."""
         self._make_directory()
-        write_whole(self._path(incident_id), data)
+        write_atomically(self._path(incident_id), data)
         self._prune()
 
     def ids(self) -> list[str]:

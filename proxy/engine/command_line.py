@@ -101,7 +101,7 @@ class CommandLine:
             return ["vLLM ignores --config=FILE. Write --config FILE"]
         return [*self._file.warnings, *filter(None, [self._missing_file()])]
 
-    def give_up_tls(self) -> dict[str, str | None]:
+    def take_tls_settings(self) -> dict[str, str | None]:
         """Drops its TLS flags, and returns them as settings. Those in a `--config` file cannot be dropped."""
         if not self._find(["--ssl-certfile"]):
             return {}

@@ -61,10 +61,10 @@ class DockerApi:
         except msgspec.DecodeError:
             raise DockerError(f"{self._socket} did not answer as Docker does") from None
 
-    async def restart(self, container: Container, patience: float, timeout: float) -> None:
+    async def restart(self, container: Container, stop_timeout: float, timeout: float) -> None:
         """Returns once the container has started again. It starts one that had stopped, too."""
-        query = {"t": math.ceil(patience)}
-        async with self._call("POST", f"/containers/{container.id}/restart", query, patience + timeout):
+        query = {"t": math.ceil(stop_timeout)}
+        async with self._call("POST", f"/containers/{container.id}/restart", query, stop_timeout + timeout):
             pass
 
     async def logs(

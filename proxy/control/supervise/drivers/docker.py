@@ -9,7 +9,7 @@ from proxy.control.supervise.docker_api import Container, DockerApi, DockerError
 from proxy.control.supervise.drivers.base import Driver, DriverError, Exit, Order
 from proxy.control.supervise.process import describe_exit
 
-LOOK_INTERVAL = 0.5
+POLL_INTERVAL = 0.5
 
 
 class DockerDriver(Driver):
@@ -27,18 +27,18 @@ class DockerDriver(Driver):
         self._run: tuple[str, str] | None = None  # The start that `incarnation` stands for, once it is seen.
 
     async def watch(self) -> Exit:
-        complained = False
+        has_warned = False
         while True:
             try:
                 if ending := self._find_exit(await self._api.inspect(self._container)):
                     return ending
-                complained = False
+                has_warned = False
             except DockerError as error:
                 # Not a death: containers can outlive their daemon.
-                if not complained:
+                if not has_warned:
                     self._log.warning("cannot inspect the container", reason=str(error))
-                complained = True
-            await asyncio.sleep(LOOK_INTERVAL)
+                has_warned = True
+            await asyncio.sleep(POLL_INTERVAL)
 
     def renew(self) -> None:
         super().renew()
