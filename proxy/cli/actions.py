@@ -1,39 +1,39 @@
 """The commands that change something: each asks the admin API, and then watches it happen."""
 
 from proxy.cli.admin_client import AdminClient
-from proxy.cli.screen import CommandError, Exit, Json, say
+from proxy.cli.output import CommandError, Exit, Json, print_line
 from proxy.cli.status import describe_state
-from proxy.cli.waiting import Patience, Wait, seconds, waiting
+from proxy.cli.waiting import Wait, seconds
 
 NAMES_SHOWN = 10
 
 
-def drain(client: AdminClient, name: str | None, timeout: str | None, patience: Patience) -> None:
+def drain(client: AdminClient, name: str | None, timeout: str | None, wait: Wait) -> None:
     name = _choose(client, name)
     answer = client.post("backends", name, "drain", timeout=seconds(timeout, "--timeout"))
-    say(answer["detail"])
-    if not patience.waits:
+    print_line(answer["detail"])
+    if not wait.is_wanted:
         return
-    with waiting(patience, f"{name} stays drained until `lifeline undrain {name}`.") as wait:
+    with wait.running(f"{name} stays drained until `lifeline undrain {name}`."):
         while backend := client.find("backends", name):
             if "operator" not in backend["drains"]:
                 raise CommandError(f"someone has undrained {name}.")
             if not backend["in_flight"]:
-                say(f"{name} is idle.")
+                print_line(f"{name} is idle.")
                 return
-            wait.go_on(f"{name}: {backend['in_flight']} in flight", "draining")
-    say(f"{name} has left the fleet.")
+            wait.sleep(f"{name}: {backend['in_flight']} in flight", "draining")
+    print_line(f"{name} has left the fleet.")
 
 
 def undrain(client: AdminClient, name: str | None) -> None:
-    say(client.post("backends", _choose(client, name), "undrain")["detail"])
+    print_line(client.post("backends", _choose(client, name), "undrain")["detail"])
 
 
 def restart(
     client: AdminClient,
     name: str | None,
     timeout: str | None,
-    patience: Patience,
+    wait: Wait,
     *,
     every: bool,
     force: bool,
@@ -41,9 +41,9 @@ def restart(
     move_after = seconds(timeout, "--timeout")
     path = ("restarts",) if every else ("backends", _choose(client, name, ", or give --all"), "restart")
     begun = client.post(*path, timeout=move_after, force=force)
-    say(begun["detail"])
-    if patience.waits:
-        _await_restart(client, begun["id"], patience)
+    print_line(begun["detail"])
+    if wait.is_wanted:
+        _await_restart(client, begun["id"], wait)
 
 
 def cancel_restarts(client: AdminClient, name: str | None) -> None:
@@ -53,22 +53,22 @@ def cancel_restarts(client: AdminClient, name: str | None) -> None:
         if each["state"] == "running" and any(name in (None, step["backend"]) for step in each["steps"])
     ]
     for each in running:
-        say(client.delete("restarts", each["id"])["detail"])
+        print_line(client.delete("restarts", each["id"])["detail"])
     if not running:
-        say("No restart is under way.")
+        print_line("No restart is under way.")
 
 
-def reset(client: AdminClient, name: str | None, patience: Patience) -> None:
+def reset(client: AdminClient, name: str | None, wait: Wait) -> None:
     name = _choose(client, name)
     answer = client.post("backends", name, "reset")
-    say(answer["detail"])
-    if not patience.waits:
+    print_line(answer["detail"])
+    if not wait.is_wanted:
         return
-    with waiting(patience, f"{name} goes on starting.") as wait:
+    with wait.running(f"{name} goes on starting."):
         # It shows its old state until its driver has acted.
         while backend := client.find("backends", name):
             if backend["state"] in ("ready", "draining", "sleeping"):
-                say(f"{name} is {backend['state']}.")
+                print_line(f"{name} is {backend['state']}.")
                 return
             incident, before = backend["incident"], answer["backend"]["incident"]
             if incident and (before is None or incident["id"] != before["id"]) and backend["state"] != "dead":
@@ -82,62 +82,65 @@ def reset(client: AdminClient, name: str | None, patience: Patience) -> None:
 
 
 def set_pause(client: AdminClient, *, paused: bool) -> None:
-    say(client.post("pause" if paused else "resume")["detail"])
+    print_line(client.post("pause" if paused else "resume")["detail"])
 
 
-def reload(client: AdminClient, timeout: str | None, patience: Patience, *, force: bool) -> None:
+def reload(client: AdminClient, timeout: str | None, wait: Wait, *, force: bool) -> None:
     answer = client.post("reload", timeout=seconds(timeout, "--timeout"), force=force)
-    say(f"Reloaded. Changed now: {', '.join(answer['changed']) or 'no setting'}.")
+    print_line(f"Reloaded. Changed now: {', '.join(answer['changed']) or 'no setting'}.")
     if answer["needs_restart"]:
-        say(f"These change only when Lifeline restarts: {', '.join(answer['needs_restart'])}.")
+        print_line(f"These change only when Lifeline restarts: {', '.join(answer['needs_restart'])}.")
     for warning in answer["warnings"]:
-        say(f"Warning: {warning}.")
+        print_line(f"Warning: {warning}.")
     if answer["restart"]:
-        say(client.get("restarts", answer["restart"])["detail"])
-        if not patience.waits:
+        print_line(client.get("restarts", answer["restart"])["detail"])
+        if not wait.is_wanted:
             return
-        _await_restart(client, answer["restart"], patience)
+        _await_restart(client, answer["restart"], wait)
     if outdated := client.get("status")["last_reload"]["outdated"]:
         raise CommandError(f"the new settings are not in force for {', '.join(outdated)}.")
 
 
-def _await_restart(client: AdminClient, restart_id: str, patience: Patience) -> None:
-    with waiting(patience, "the restart goes on. `lifeline restart --cancel` ends it.") as wait:
+def _await_restart(client: AdminClient, restart_id: str, wait: Wait) -> None:
+    with wait.running("the restart goes on. `lifeline restart --cancel` ends it."):
         ended = _follow_restart(client, restart_id, wait)
     if ended["state"] != "done":
         raise CommandError(ended["detail"])
-    say(ended["detail"])
+    print_line(ended["detail"])
 
 
 def _follow_restart(client: AdminClient, restart_id: str, wait: Wait) -> Json:
-    told: set[str] = set()
+    reported: set[str] = set()
     while True:
         latest = client.get("restarts", restart_id)
         for step in latest["steps"]:
-            if step["state"] in ("done", "skipped") and step["backend"] not in told:
-                told.add(step["backend"])
-                say(f"{step['backend']}: {'skipped: ' if step['state'] == 'skipped' else ''}{step['detail']}")
+            if step["state"] in ("done", "skipped") and step["backend"] not in reported:
+                reported.add(step["backend"])
+                print_line(
+                    f"{step['backend']}: {'skipped: ' if step['state'] == 'skipped' else ''}{step['detail']}"
+                )
         if latest["state"] != "running":
             return latest
-        place = f"[{len(told) + 1}/{len(latest['steps'])}] "
+        place = f"[{len(reported) + 1}/{len(latest['steps'])}] "
         current = next((step for step in latest["steps"] if step["state"] in ("draining", "starting")), None)
         if current is None:
-            wait.go_on("waiting for its turn", None)
+            wait.sleep("waiting for its turn", None)
             continue
         # An evicted pod leaves the fleet, and its replacement joins under another name.
         if (backend := client.find("backends", current["backend"])) is None:
-            wait.go_on(f"{place}{current['backend']}: waiting for its replacement", (place, "gone"))
+            wait.sleep(f"{place}{current['backend']}: waiting for its replacement", (place, "gone"))
         elif current["state"] == "draining":
-            wait.go_on(f"{place}{backend['name']}: draining, {backend['in_flight']} in flight", place)
+            wait.sleep(f"{place}{backend['name']}: draining, {backend['in_flight']} in flight", place)
         else:
             _show_start(backend, wait, place, current["detail"])
 
 
-def _show_start(backend: Json, wait: Wait, place: str, aside: str = "") -> None:
+def _show_start(backend: Json, wait: Wait, place: str, detail: str = "") -> None:
     name, state, loading = backend["name"], backend["state"], backend["loading"]
     what = "stopping the old engine" if state == "restarting" else describe_state(backend)
-    wait.go_on(
-        f"{place}{name}: {aside and f'{aside}: '}{what}", (name, state, aside, loading and loading["phase"])
+    wait.sleep(
+        f"{place}{name}: {detail and f'{detail}: '}{what}",
+        (name, state, detail, loading and loading["phase"]),
     )
 
 

@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import quote, urlencode
 
-from proxy.cli.locate import Target
-from proxy.cli.screen import CommandError, Exit, Json
+from proxy.cli.locate import Endpoint
+from proxy.cli.output import CommandError, Exit, Json
 
 TIMEOUT = 25.0  # Longer than a reload may take.
 MAX_ANSWER = 64 * 1024 * 1024
@@ -19,9 +19,9 @@ class _MissingError(CommandError):
 
 
 class AdminClient:
-    def __init__(self, target: Target) -> None:
-        self.url = target.url.geturl()
-        self._target = target
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.url = endpoint.url.geturl()
+        self._endpoint = endpoint
 
     def get(self, *segments: str, **query: str | int | None) -> Json:
         return self._ask("GET", _path(segments, query), None)
@@ -49,11 +49,11 @@ class AdminClient:
 
     def _ask(self, method: str, path: str, body: str | None) -> Json:
         with self._exchange(method, path, body) as response:
-            return self._read(response)
+            return _read(response)
 
     @contextmanager
     def _exchange(self, method: str, path: str, body: str | None) -> Iterator[HTTPResponse]:
-        url, tls, token = self._target.url, self._target.tls, self._target.token
+        url, tls, token = self._endpoint.url, self._endpoint.tls, self._endpoint.token
         headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {token}"} if token else {}
         )
@@ -65,34 +65,15 @@ class AdminClient:
             with closing(connection):
                 connection.request(method, url.path + path, body, headers)
                 response = connection.getresponse()
-                if response.status >= 300:
-                    raise self._refusal(response)
                 # Only Lifeline's admin port sends this, and what another server says would mislead.
                 if response.getheader("X-Lifeline-Admin") is None:
-                    raise self._stranger(response)
+                    problem = f"answered {response.status}, and is not Lifeline's admin port"
+                    raise CommandError(f"{self.url} {problem}. Give --admin-url.", Exit.UNREACHED)
+                if response.status >= 300:
+                    raise _refusal(response)
                 yield response
         except (OSError, HTTPException, ValueError) as error:
             raise CommandError(f"cannot ask {self.url}: {self._explain(error)}", Exit.UNREACHED) from None
-
-    def _read(self, response: HTTPResponse) -> Json:
-        answer: Json = json.loads(response.read(MAX_ANSWER))
-        return answer
-
-    def _refusal(self, response: HTTPResponse) -> CommandError:
-        if response.getheader("X-Lifeline-Admin") is None:
-            return self._stranger(response)
-        detail = self._read(response)["detail"]
-        if response.status == 404:
-            return _MissingError(detail)
-        if response.status == 401:
-            return CommandError(f"{detail} Set LIFELINE_ADMIN_TOKEN, or give --token-file.", Exit.DENIED)
-        return CommandError(detail, Exit.DENIED if response.status == 403 else Exit.FAILED)
-
-    def _stranger(self, response: HTTPResponse) -> CommandError:
-        message = (
-            f"{self.url} answered {response.status}, and is not Lifeline's admin port. Give --admin-url."
-        )
-        return CommandError(message, Exit.UNREACHED)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, ssl.SSLCertVerificationError):
@@ -103,9 +84,23 @@ class AdminClient:
             return f"no answer in {TIMEOUT:g}s."
         if not isinstance(error, ssl.SSLError | ConnectionError | HTTPException):
             return f"{getattr(error, 'strerror', None) or 'the address or the answer cannot be read'}."
-        if self._target.tls is None:
+        if self._endpoint.tls is None:
             return "the connection broke. If the port has TLS, give an https:// URL."
         return "the connection broke. The port may want --client-cert, or have no TLS."
+
+
+def _read(response: HTTPResponse) -> Json:
+    answer: Json = json.loads(response.read(MAX_ANSWER))
+    return answer
+
+
+def _refusal(response: HTTPResponse) -> CommandError:
+    detail = _read(response)["detail"]
+    if response.status == 404:
+        return _MissingError(detail)
+    if response.status == 401:
+        return CommandError(f"{detail} Set LIFELINE_ADMIN_TOKEN, or give --token-file.", Exit.DENIED)
+    return CommandError(detail, Exit.DENIED if response.status == 403 else Exit.FAILED)
 
 
 def _path(segments: tuple[str, ...], query: dict[str, str | int | None]) -> str:

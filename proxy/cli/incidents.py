@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
-from proxy.cli import screen
+from proxy.cli import tables
 from proxy.cli.admin_client import AdminClient
-from proxy.cli.screen import CommandError, Json, duration, local_time, say, since
+from proxy.cli.output import CommandError, Json, duration, local_time, print_json, print_line, since
 
 _COLUMNS = ("id", "ago", "backend", "cause", "saved", "lost", "refused", "down")
 
@@ -13,11 +13,11 @@ _COLUMNS = ("id", "ago", "backend", "cause", "saved", "lost", "refused", "down")
 def show_list(client: AdminClient, backend: str | None, limit: int, *, as_json: bool) -> None:
     answer = client.get("incidents", backend=backend, limit=limit)
     if as_json:
-        screen.say_json(answer)
+        print_json(answer)
     elif answer["incidents"]:
-        screen.show(screen.table(_COLUMNS, map(_row, answer["incidents"])), wrap=False)
+        tables.show(tables.table(_COLUMNS, map(_row, answer["incidents"])), wrap=False)
     else:
-        say("No incident is on record.")
+        print_line("No incident is on record.")
 
 
 def show_one(client: AdminClient, name: str, backend: str | None, *, as_json: bool) -> None:
@@ -27,9 +27,9 @@ def show_one(client: AdminClient, name: str, backend: str | None, *, as_json: bo
         name = found[0]["id"]
     incident = client.get("incidents", name)
     if as_json:
-        screen.say_json(incident)
+        print_json(incident)
         return
-    screen.show(screen.facts(_facts(incident)))
+    tables.show(tables.facts(_facts(incident)))
     _section("Evidence", incident["evidence"])
     _section("Timeline", (f"{local_time(each['at'])}  {each['event']}" for each in incident["timeline"]))
     _section("Lost requests", incident["requests"]["lost_ids"])
@@ -47,10 +47,10 @@ def describe_end(incident: Json) -> str:
     return "hung" if incident["hung"] else "was stopped" if incident["on_purpose"] else "died"
 
 
-def describe_toll(counts: Json) -> str:
+def describe_requests(counts: Json) -> str:
     saved, lost, refused = counts["saved"], counts["lost"], counts["refused"]
-    toll = f"{saved} saved, {lost} lost, {refused} refused"
-    return f"{toll}: clients noticed" if lost or refused else toll
+    summary = f"{saved} saved, {lost} lost, {refused} refused"
+    return f"{summary}: clients noticed" if lost or refused else summary
 
 
 def _row(incident: Json) -> list[object]:
@@ -72,7 +72,7 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
     yield "Cause", f"{incident['title']} ({incident['cause']}; scope: {incident['scope']})"
     yield "Restart helps", incident["restart_helps"]
     yield "Remedy", incident["remedy"]
-    yield "Requests", describe_toll(incident["requests"])
+    yield "Requests", describe_requests(incident["requests"])
     if by_key := incident["requests"]["lost_by_key"]:
         yield "Lost by key", ", ".join(f"{name} {count}" for name, count in by_key.items())
     took = incident["recovery_seconds"]
@@ -81,7 +81,7 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
 
 def _section(title: str, lines: Iterable[str]) -> None:
     if lines := list(lines):
-        say()
-        say(title)
+        print_line()
+        print_line(title)
         for line in lines:
-            say(f"  {line}")
+            print_line(f"  {line}")

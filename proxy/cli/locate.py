@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
-from proxy.cli.screen import CommandError, Exit
+from proxy.cli.output import CommandError, Exit, exit_on
 from proxy.diagnose.instances import Instance, running
 from proxy.diagnose.store import default_state_dir
 
 DEFAULT_PORT = 8081
 MAX_TOKEN_FILE = 64 * 1024
-_DIALLED_AS = {"0.0.0.0": "127.0.0.1", "::": "::1", "localhost": "127.0.0.1"}
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1", "localhost": "127.0.0.1"}
 
 
 @dataclass(frozen=True, slots=True)
-class Hints:
+class ConnectionOptions:
     admin_url: str | None
     config: Path | None
     token_file: Path | None
@@ -27,14 +27,14 @@ class Hints:
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class Endpoint:
     url: SplitResult
     tls: ssl.SSLContext | None
     token: str | None = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
-class _Known:
+class _Configured:
     """What the settings say, as far as a command can see them."""
 
     instance: Instance
@@ -44,20 +44,24 @@ class _Known:
     token: str | None = field(default=None, repr=False)
 
 
-def locate(hints: Hints) -> Target:
-    known = _from_file(hints.config) if hints.config else _from_environment()
-    others = running(known.state_dir) if known.state_dir else []
-    instance = _named(hints.admin_url, others, known) if hints.admin_url else _the_one(others, known)
+def locate(options: ConnectionOptions) -> Endpoint:
+    configured = _from_file(options.config) if options.config else _from_environment()
+    others = running(configured.state_dir) if configured.state_dir else []
+    instance = (
+        _instance_at(options.admin_url, others, configured)
+        if options.admin_url
+        else _only_instance(others, configured)
+    )
     url = _parse(instance.admin_url)
     if url.hostname in ("0.0.0.0", "::"):
         url = _parse(f"{url.scheme}://{_authority(*_address(url))}")
-    if url.scheme == "http" and (hints.ca_cert or hints.client_cert):
+    if url.scheme == "http" and (options.ca_cert or options.client_cert):
         raise CommandError(f"{url.geturl()} has no TLS. Give an https:// URL.", Exit.USAGE)
-    tls = _context(hints, instance.cert) if url.scheme == "https" else None
-    return Target(url, tls, _token(hints, known, instance))
+    tls = _context(options, instance.cert) if url.scheme == "https" else None
+    return Endpoint(url, tls, _token(options, configured, instance))
 
 
-def _from_environment() -> _Known:
+def _from_environment() -> _Configured:
     variable = os.environ.get
     port, state_dir = variable("LIFELINE_ADMIN_PORT", ""), variable("LIFELINE_STATE_DIR")
     # A Kubernetes Service named lifeline-admin sets it to tcp://10.0.0.1:8081.
@@ -65,21 +69,19 @@ def _from_environment() -> _Known:
     cert = variable("LIFELINE_ADMIN_TLS__CERT") or None
     address = _authority(variable("LIFELINE_ADMIN_HOST") or "127.0.0.1", chosen or DEFAULT_PORT)
     instance = Instance("", f"{'https' if cert else 'http'}://{address}", cert=cert)
-    return _Known(
+    return _Configured(
         instance, Path(state_dir).expanduser() if state_dir else default_state_dir(os.environ), chosen
     )
 
 
-def _from_file(path: Path) -> _Known:
+def _from_file(path: Path) -> _Configured:
     from proxy.config import ConfigError, load_settings
 
-    try:
+    with exit_on(ConfigError, Exit.USAGE):
         settings = load_settings(path)
-    except ConfigError as error:
-        raise CommandError(str(error), Exit.USAGE) from None
     cert, token_file = settings.admin_tls.cert, settings.admin_token_file
     url = f"{'https' if cert else 'http'}://{_authority(settings.admin_host, settings.admin_port)}"
-    return _Known(
+    return _Configured(
         Instance("", url, str(token_file) if token_file else None, str(cert) if cert else None),
         settings.state_dir or default_state_dir(os.environ),
         settings.admin_port if "admin_port" in settings.model_fields_set else None,
@@ -88,13 +90,13 @@ def _from_file(path: Path) -> _Known:
     )
 
 
-def _named(given: str, others: list[Instance], known: _Known) -> Instance:
+def _instance_at(given: str, others: list[Instance], configured: _Configured) -> Instance:
     given = given.strip()
     whole = f"127.0.0.1:{given}" if given.isdigit() else given.replace(":", "127.0.0.1:", given[:1] == ":")
     url = _parse(whole if "://" in whole else f"http://{whole}")
     if "://" not in whole and url.port is None:
         url = url._replace(netloc=f"{url.netloc}:{DEFAULT_PORT}")
-    for other in (*others, known.instance):
+    for other in (*others, configured.instance):
         if _address(own := _parse(other.admin_url)) == _address(url):
             return replace(
                 other, admin_url=(url if "://" in whole else url._replace(scheme=own.scheme)).geturl()
@@ -102,15 +104,15 @@ def _named(given: str, others: list[Instance], known: _Known) -> Instance:
     return Instance("", url.geturl())
 
 
-def _the_one(others: list[Instance], known: _Known) -> Instance:
-    if known.admin_port:
-        others = [other for other in others if _parse(other.admin_url).port == known.admin_port]
-    elif known.port:
-        others = [other for other in others if _parse(other.url).port == known.port] or others
+def _only_instance(others: list[Instance], configured: _Configured) -> Instance:
+    if configured.admin_port:
+        others = [other for other in others if _parse(other.admin_url).port == configured.admin_port]
+    elif configured.port:
+        others = [other for other in others if _parse(other.url).port == configured.port] or others
     if len(others) > 1:
         choices = "".join(f"\n  --admin-url {other.admin_url}  (serves {other.url})" for other in others)
         raise CommandError(f"{len(others)} Lifelines run here. Choose one:{choices}", Exit.USAGE)
-    return others[0] if others else known.instance
+    return others[0] if others else configured.instance
 
 
 def _parse(text: str) -> SplitResult:
@@ -127,7 +129,7 @@ def _parse(text: str) -> SplitResult:
 
 
 def _address(url: SplitResult) -> tuple[str, int | None]:
-    return _DIALLED_AS.get(url.hostname or "", url.hostname or ""), url.port
+    return _LOOPBACK_FOR.get(url.hostname or "", url.hostname or ""), url.port
 
 
 def _authority(host: str, port: int | None) -> str:
@@ -135,12 +137,14 @@ def _authority(host: str, port: int | None) -> str:
     return f"{f'[{host}]' if ':' in host else host}:{port or DEFAULT_PORT}"
 
 
-def _token(hints: Hints, known: _Known, instance: Instance) -> str | None:
-    if hints.token_file:
-        return _read_token(hints.token_file)
-    if token := known.token or os.environ.get("LIFELINE_ADMIN_TOKEN"):
+def _token(options: ConnectionOptions, configured: _Configured, instance: Instance) -> str | None:
+    if options.token_file:
+        return _read_token(options.token_file)
+    if token := configured.token or os.environ.get("LIFELINE_ADMIN_TOKEN"):
         return _only_token(token, "LIFELINE_ADMIN_TOKEN")
-    path = os.environ.get("LIFELINE_ADMIN_TOKEN_FILE") or known.instance.token_file or instance.token_file
+    path = (
+        os.environ.get("LIFELINE_ADMIN_TOKEN_FILE") or configured.instance.token_file or instance.token_file
+    )
     return _read_token(Path(path).expanduser()) if path else None
 
 
@@ -161,16 +165,16 @@ def _only_token(text: str, source: str) -> str:
     return tokens[0]
 
 
-def _context(hints: Hints, own_cert: str | None) -> ssl.SSLContext:
-    path: Path | str | None = hints.ca_cert or own_cert
+def _context(options: ConnectionOptions, own_cert: str | None) -> ssl.SSLContext:
+    path: Path | str | None = options.ca_cert or own_cert
     try:
         context = ssl.create_default_context(cafile=path)
         # A certificate that is given is trusted as it is, whoever signed it.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         # Lifeline's own is seldom made out to 127.0.0.1.
-        context.check_hostname = bool(hints.ca_cert) or own_cert is None
-        if path := hints.client_cert:
-            context.load_cert_chain(path, hints.client_key)
+        context.check_hostname = bool(options.ca_cert) or own_cert is None
+        if path := options.client_cert:
+            context.load_cert_chain(path, options.client_key)
     except OSError as error:
         reason = (
             "expected certificates and keys in PEM form"

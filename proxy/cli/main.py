@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from proxy import __version__
 from proxy.cli import operate
 from proxy.cli.drill import drill
+from proxy.cli.output import Exit, exit_on
 from proxy.root.init import shed_init_duties
 
 app = typer.Typer(
@@ -141,8 +142,9 @@ def check(
     lifeline check -c lifeline.yaml --show
     """
     from proxy.cli.check import describe_file
+    from proxy.config import ConfigError
 
-    with _errors_as_messages():
+    with exit_on(ConfigError, Exit.USAGE):
         typer.echo(describe_file(config, show=show))
 
 
@@ -164,8 +166,9 @@ def diagnose(
     kubectl logs --previous vllm-0 | lifeline diagnose --json
     """
     from proxy.cli import diagnose as command
+    from proxy.config import ConfigError
 
-    with _errors_as_messages():
+    with exit_on(ConfigError, Exit.USAGE):
         reader = command.read_log(file, causes or ())
     diagnosis = reader.diagnosis()
     render = command.as_json if as_json else command.as_text
@@ -177,30 +180,12 @@ operate.add_to(app)
 
 
 @contextmanager
-def _errors_as_messages() -> Iterator[None]:
-    from proxy.config import ConfigError
-
-    try:
-        yield
-    except ConfigError as error:
-        _fail(error, 2)
-
-
-@contextmanager
 def _start_errors_as_messages() -> Iterator[None]:
+    from proxy.config import ConfigError
     from proxy.control.fleet.roster import StartupError
 
-    try:
-        with _errors_as_messages():
-            yield
-    except StartupError as error:
-        _fail(error, 1)
-
-
-def _fail(error: Exception, code: int) -> NoReturn:
-    for line in str(error).splitlines():
-        typer.echo(f"lifeline: {line}", err=True)
-    raise typer.Exit(code)
+    with exit_on(ConfigError, Exit.USAGE), exit_on(StartupError, Exit.FAILED):
+        yield
 
 
 def main() -> None:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from proxy.cli.output import command_errors
+
 if TYPE_CHECKING:
     from proxy.cli.admin_client import AdminClient
 
@@ -63,12 +65,11 @@ def _connected(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**options: Any) -> None:
         from proxy.cli.admin_client import AdminClient
-        from proxy.cli.locate import Hints, locate
-        from proxy.cli.screen import errors_as_exit_codes
+        from proxy.cli.locate import ConnectionOptions, locate
 
-        with errors_as_exit_codes():
-            hints = Hints(**{name: options.pop(name) for name in shared})
-            command(AdminClient(locate(hints)), **options)
+        with command_errors():
+            connection = ConnectionOptions(**{name: options.pop(name) for name in shared})
+            command(AdminClient(locate(connection)), **options)
 
     parameters = [*own, *shared.values()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -133,9 +134,9 @@ def drain(
     lifeline drain gpu-0 --timeout 5s && ssh gpu-0 sudo reboot
     """
     from proxy.cli import actions
-    from proxy.cli.waiting import Patience
+    from proxy.cli.waiting import Wait
 
-    actions.drain(client, backend, timeout, Patience(no_wait, max_wait))
+    actions.drain(client, backend, timeout, Wait(no_wait, max_wait))
 
 
 def undrain(client: "AdminClient", backend: Backend = None) -> None:
@@ -169,15 +170,14 @@ def restart(
     lifeline restart --all --timeout 2m
     """
     from proxy.cli import actions
-    from proxy.cli.waiting import Patience
+    from proxy.cli.waiting import Wait
 
     if every and backend is not None:
         raise typer.BadParameter("name a backend or give --all, not both")
     if cancel:
         actions.cancel_restarts(client, backend)
         return
-    patience = Patience(no_wait, max_wait)
-    actions.restart(client, backend, timeout, patience, every=every, force=force)
+    actions.restart(client, backend, timeout, Wait(no_wait, max_wait), every=every, force=force)
 
 
 def reset(
@@ -189,9 +189,9 @@ def reset(
     lifeline reset replica-0
     """
     from proxy.cli import actions
-    from proxy.cli.waiting import Patience
+    from proxy.cli.waiting import Wait
 
-    actions.reset(client, backend, Patience(no_wait, max_wait))
+    actions.reset(client, backend, Wait(no_wait, max_wait))
 
 
 def pause(client: "AdminClient") -> None:
@@ -234,9 +234,9 @@ def reload(
     lifeline check -c lifeline.yaml && lifeline reload
     """
     from proxy.cli import actions
-    from proxy.cli.waiting import Patience
+    from proxy.cli.waiting import Wait
 
-    actions.reload(client, timeout, Patience(no_wait, max_wait), force=force)
+    actions.reload(client, timeout, Wait(no_wait, max_wait), force=force)
 
 
 def quarantine(

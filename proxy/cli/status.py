@@ -10,10 +10,11 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.padding import Padding
 
-from proxy.cli import screen
+from proxy.cli import tables
 from proxy.cli.admin_client import AdminClient
-from proxy.cli.incidents import describe_end, describe_toll
-from proxy.cli.screen import CommandError, Exit, Json, duration, since, text
+from proxy.cli.incidents import describe_end, describe_requests
+from proxy.cli.output import CommandError, Exit, Json, duration, local_time, print_json, sanitize, since
+from proxy.cli.tables import text
 
 RECONNECT_AFTER = 1.0
 MODELS_SHOWN, NOTES_SHOWN, LONG_TABLE = 2, 5, 15
@@ -23,7 +24,7 @@ _COLUMNS = ("backend", "state", "for", "requests", "models", "reason")
 
 def show(client: AdminClient, *, as_json: bool, check: bool) -> None:
     status = client.get("status")
-    screen.say_json(status) if as_json else screen.show(_render(status))
+    print_json(status) if as_json else tables.show(_render(status))
     if check and status["condition"] != "ok":
         raise typer.Exit(Exit.FAILED)
 
@@ -63,26 +64,26 @@ def _follow(client: AdminClient) -> Iterator[Json | str]:
 
 def _watch_in_place(client: AdminClient) -> None:
     with Live(auto_refresh=False, screen=True) as live:
-        for news in _follow(client):
+        for update in _follow(client):
             # What does not fit is cut off, so the notes come before a table that may be long.
-            shown = text(news, "red") if isinstance(news, str) else _render(news, notes_first=True)
+            shown = text(update, "red") if isinstance(update, str) else _render(update, notes_first=True)
             live.update(shown, refresh=True)
 
 
 def _watch_in_lines(client: AdminClient, *, as_json: bool) -> None:
     last: object = None
-    for news in _follow(client):
-        before, last = last, news if isinstance(news, str) else _gist(news)
-        if isinstance(news, str):
+    for update in _follow(client):
+        before, last = last, update if isinstance(update, str) else _essentials(update)
+        if isinstance(update, str):
             if last != before:
-                print(screen.harmless(f"lifeline: {news}"), file=sys.stderr)
+                print(sanitize(f"lifeline: {update}"), file=sys.stderr)
         elif as_json:
-            screen.say_json(news, indent=None)
+            print_json(update, indent=None)
         elif last != before:
-            screen.show(Group(text(screen.local_time(news["at"])), _render(news), text("")))
+            tables.show(Group(text(local_time(update["at"])), _render(update), text("")))
 
 
-def _gist(status: Json) -> object:
+def _essentials(status: Json) -> object:
     """What is worth printing again when it changes. Clocks and counts are not."""
     backends = [
         (each["name"], each["state"], each["advice"], (each["loading"] or {}).get("phase"), each["incident"])
@@ -101,11 +102,11 @@ def _render(status: Json, *, notes_first: bool = False) -> RenderableType:
     backends = sorted(status["backends"], key=lambda backend: backend["state"] == "ready")
     rows = [_row(backend, status["at"]) for backend in backends]
     table: list[RenderableType] = (
-        [text(""), screen.table(_COLUMNS, rows, wrapped=("models", "reason"))] if rows else []
+        [text(""), tables.table(_COLUMNS, rows, wrapped=("models", "reason"))] if rows else []
     )
     notes = list(_backend_notes(status))
-    if untold := len(notes[NOTES_SHOWN:]):
-        notes[NOTES_SHOWN:] = [text(""), text(f"And {untold} more: see `lifeline incidents`, or --json.")]
+    if hidden := len(notes[NOTES_SHOWN:]):
+        notes[NOTES_SHOWN:] = [text(""), text(f"And {hidden} more: see `lifeline incidents`, or --json.")]
     if notes_first:
         return Group(*head, *notes, *table)
     # A long table scrolls the headline off the screen.
@@ -116,14 +117,14 @@ def _row(backend: Json, now: str) -> list[object]:
     models, limit, state = backend["models"], backend["max_concurrent"], backend["state"]
     more = f" +{len(models) - MODELS_SHOWN}" if len(models) > MODELS_SHOWN else ""
     is_also_drained = state != "draining" and "operator" in backend["drains"]
-    asides = ["drained"] * is_also_drained + [f"fallback for {cause}" for cause in backend["fallbacks"]]
+    remarks = ["drained"] * is_also_drained + [f"fallback for {cause}" for cause in backend["fallbacks"]]
     return [
         backend["name"],
         text(state, _STYLES.get(state, "yellow")),
         since(backend["since"], now),
         f"{backend['in_flight']}{f'/{limit}' if limit else ''}",
         ", ".join(model[:80] for model in models[:MODELS_SHOWN]) + more,
-        "; ".join([describe_state(backend).partition(". Remedy: ")[0], *asides]),
+        "; ".join([describe_state(backend).partition(". Remedy: ")[0], *remarks]),
     ]
 
 
@@ -168,10 +169,10 @@ def _backend_notes(status: Json) -> Iterator[RenderableType]:
                 title += f", and was back after {duration(took)}"
             rows = [
                 ("Cause", f"{incident['title']} ({incident['cause']})"),
-                ("Requests", describe_toll(incident)),
+                ("Requests", describe_requests(incident)),
                 ("Remedy", incident["remedy"]),
                 ("Evidence", f"lifeline incidents {incident['id']}"),
             ]
         rows += [("Now", backend["advice"])] if backend["advice"] else []
         if rows:
-            yield Group(text(""), text(title, "bold"), Padding(screen.facts(rows), (0, 2), expand=False))
+            yield Group(text(""), text(title, "bold"), Padding(tables.facts(rows), (0, 2), expand=False))

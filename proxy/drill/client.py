@@ -35,12 +35,12 @@ class Answer:
     is_stuck: bool = False
     seconds: float | None = None  # Set at its end.
     longest_gap: float = 0  # Of a stream, the wait for its first text included.
-    _heard_at: float = field(default_factory=time.monotonic)
+    _last_text_at: float = field(default_factory=time.monotonic)
 
-    async def fetch(self, http: aiohttp.ClientSession, url: str, patience: float) -> "Answer":
-        began = self._heard_at = time.monotonic()
+    async def fetch(self, http: aiohttp.ClientSession, url: str, timeout: float) -> "Answer":
+        began = self._last_text_at = time.monotonic()
         try:
-            async with asyncio.timeout(patience), http.post(url, json=self.body) as response:
+            async with asyncio.timeout(timeout), http.post(url, json=self.body) as response:
                 self.backend = response.headers.get("x-lifeline-backend")
                 if response.status != 200:
                     self.failure = f"HTTP {response.status}: {_describe_error(await response.read())}"
@@ -49,7 +49,7 @@ class Answer:
                 else:
                     self._take(await response.read())
         except TimeoutError:
-            self.failure, self.is_stuck = f"no end after {patience:.0f} s", True
+            self.failure, self.is_stuck = f"no end after {timeout:.0f} s", True
         except aiohttp.ClientError as error:
             self.failure = f"the connection broke ({type(error).__name__})"
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -103,7 +103,7 @@ class Answer:
         if text and self.body.get("stream"):
             now = time.monotonic()
             self.events += 1
-            self.longest_gap, self._heard_at = max(self.longest_gap, now - self._heard_at), now
+            self.longest_gap, self._last_text_at = max(self.longest_gap, now - self._last_text_at), now
 
 
 def _describe_error(data: bytes) -> str:

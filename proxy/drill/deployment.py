@@ -39,7 +39,7 @@ class Deployment:
         self.replicas: defaultdict[str, Replica] = defaultdict(Replica)
         self.rescues = 0  # Requests that took more than one attempt.
         self._plan = plan
-        self._complaints: deque[str] = deque(maxlen=_LAST_LINES)
+        self._error_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._exit: asyncio.Task[int | None] | None = None
 
     @asynccontextmanager
@@ -71,7 +71,7 @@ class Deployment:
 
     async def until(self, condition: Callable[[], object]) -> bool:
         """Says whether it came true in time, and while Lifeline lived."""
-        deadline = time.monotonic() + self._plan.patience
+        deadline = time.monotonic() + self._plan.timeout
         while not condition():
             if self.has_exited() or time.monotonic() > deadline:
                 return False
@@ -79,26 +79,26 @@ class Deployment:
         return True
 
     async def _await_start(self) -> None:
-        def casualties() -> list[tuple[str, Replica]]:
+        def failed_replicas() -> list[tuple[str, Replica]]:
             return [
                 (name, each)
                 for name, each in self.replicas.items()
                 if each.state in ("dead", "restarting", "failed")
             ]
 
-        await self.until(lambda: (self.url and self.is_ready()) or casualties())
-        for name, replica in casualties():
+        await self.until(lambda: (self.url and self.is_ready()) or failed_replicas())
+        for name, replica in failed_replicas():
             raise DrillError("\n".join([f"{name} did not start: {replica.reason}", *replica.last_lines]))
         if self.has_exited():
-            raise DrillError("\n".join(self._complaints) or "Lifeline exited at its start.")
+            raise DrillError("\n".join(self._error_lines) or "Lifeline exited at its start.")
         if not self.is_ready():
-            raise DrillError(f"The engines were not ready after {self._plan.patience:.0f} s.")
+            raise DrillError(f"The engines were not ready after {self._plan.timeout:.0f} s.")
 
     def _read(self, line: str) -> None:
         try:
             record = msgspec.json.decode(line, type=Json)
         except msgspec.DecodeError:
-            self._complaints.append(line.removeprefix("lifeline: "))
+            self._error_lines.append(line.removeprefix("lifeline: "))
             return
         match record:
             case {"event": "listening", "url": url}:

@@ -8,16 +8,16 @@ import aiohttp
 
 from proxy.drill.client import Answer, Json
 
-_REST_AFTER_FAILURE = 0.2
+_DELAY_AFTER_FAILURE = 0.2
 
 
 class Load:
     def __init__(
-        self, http: aiohttp.ClientSession, url: str, question: Callable[[int], Json], patience: float
+        self, http: aiohttp.ClientSession, url: str, question: Callable[[int], Json], timeout: float
     ) -> None:
         """`question` makes a body for the client of that number."""
         self.answers: list[Answer] = []
-        self._http, self._url, self._question, self._patience = http, url, question, patience
+        self._http, self._url, self._question, self._timeout = http, url, question, timeout
         self._is_over = False
 
     @asynccontextmanager
@@ -42,9 +42,9 @@ class Load:
     async def _keep_asking(self, client: int) -> None:
         while not self._is_over:
             self.answers.append(answer := Answer(self._question(client)))
-            await answer.fetch(self._http, self._url, self._patience)
+            await answer.fetch(self._http, self._url, self._timeout)
             if answer.failure:
-                await asyncio.sleep(_REST_AFTER_FAILURE)
+                await asyncio.sleep(_DELAY_AFTER_FAILURE)
 
 
 def open_session(api_key: str | None = None) -> aiohttp.ClientSession:

@@ -2,20 +2,22 @@
 
 import os
 import signal
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from proxy.config import ConfigError
-from proxy.engine.command_line import CommandLine
+from proxy.engine.command_line import CommandLine, read_command
 from proxy.engine.gpus import divide_gpus
 
+_SIMULATOR = [sys.executable, "-P", "-m", "proxy.sim", "--token-delay", "0.01"]
 # The rest names the user's own ports, engines, keys, files and webhooks, which a drill must leave alone.
 _INHERITED_SECTIONS = ("health", "retry", "hold", "stream", "resume", "restart", "poison", "routing")
 
 
 class DrillError(Exception):
-    """The drill could not be run, which says nothing of the promise."""
+    """The drill could not be run, which says nothing of whether clients would notice a death."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Plan:
     compare_text: bool
 
     @property
-    def patience(self) -> float:
+    def timeout(self) -> float:
         """Seconds for any one wait: a start, a recovery or an answer."""
         return 60 if self.is_simulated else 30 * 60
 
@@ -72,7 +74,23 @@ class Plan:
         return defaults | kept | {"LIFELINE_STATE_DIR": state_dir, "LIFELINE_LOG__FORMAT": "json"}
 
 
-def choose_faults(names: Sequence[str], replicas: int) -> list[Fault]:
+def make_plan(
+    command: list[str], replicas: int | None, faults: Sequence[str], clients: int, *, compare_text: bool
+) -> Plan:
+    """Without a command the engines are simulated. Raises ConfigError."""
+    engine = read_command(command) if command else _SIMULATOR
+    replicas = replicas or _default_replicas(engine)
+    return Plan(
+        command=engine,
+        is_simulated=not command,
+        replicas=replicas,
+        faults=_choose_faults(faults, replicas),
+        clients=clients,
+        compare_text=compare_text,
+    )
+
+
+def _choose_faults(names: Sequence[str], replicas: int) -> list[Fault]:
     known = {fault.name: fault for fault in FAULTS}
     for name in names:
         if name not in known:
@@ -80,7 +98,7 @@ def choose_faults(names: Sequence[str], replicas: int) -> list[Fault]:
     return [known[name] for name in names] or [each for each in FAULTS if replicas > 1 or not each.hits_all]
 
 
-def default_replicas(command: Sequence[str]) -> int:
+def _default_replicas(command: Sequence[str]) -> int:
     """Two, if there are GPUs for them."""
     try:
         return len(divide_gpus(CommandLine(command, {}), 2, os.environ))

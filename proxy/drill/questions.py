@@ -30,7 +30,7 @@ class Questions:
 
 
 async def prepare_questions(
-    http: aiohttp.ClientSession, engines: Sequence[str], count: int, patience: float
+    http: aiohttp.ClientSession, engines: Sequence[str], count: int, timeout: float
 ) -> Questions:
     model = await _first_model(http, engines[0])
 
@@ -38,7 +38,7 @@ async def prepare_questions(
         answers = [Answer(_question(path, model, index)) for index in range(count)]
         urls = [engines[(index + shift) % len(engines)] + path for index in range(count)]
         return await asyncio.gather(
-            *(each.fetch(http, url, patience) for each, url in zip(answers, urls, strict=True))
+            *(each.fetch(http, url, timeout) for each, url in zip(answers, urls, strict=True))
         )
 
     # A base model has no chat template.

@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from proxy.diagnose.lines import printable
+from proxy.drill.plan import Plan
+
+_HEADINGS = ("Whole", "Failed", "Damaged", "Rescued", "Detect", "Longest gap", "Recover")
+_FAULT_WIDTH, _LEAST_WIDTH = 12, 7
+
 
 @dataclass(kw_only=True)
 class Round:
@@ -18,13 +24,13 @@ class Round:
     problems: list[str] = field(default_factory=list)
 
     @property
-    def broke_the_promise(self) -> bool:
+    def has_failed(self) -> bool:
         return bool(self.failed or self.damaged) or self.recover_seconds is None
 
     @property
     def missed(self) -> bool:
         """The fault interrupted no request, so whole answers prove nothing."""
-        return not (self.rescued or self.broke_the_promise)
+        return not (self.rescued or self.has_failed)
 
 
 @dataclass(kw_only=True)
@@ -39,4 +45,32 @@ class Report:
 
     @property
     def exit_status(self) -> int:
-        return 0 if self.passed else 1 if any(each.broke_the_promise for each in self.faults) else 2
+        return 0 if self.passed else 1 if any(each.has_failed for each in self.faults) else 2
+
+    def as_text(self, plan: Plan) -> str:
+        lines = ["", _row("Fault", *_HEADINGS)]
+        for each in self.faults:
+            times = each.detect_seconds, each.longest_gap_seconds, each.recover_seconds
+            shown = ("never" if seconds is None else f"{seconds:.2f} s" for seconds in times)
+            lines.append(_row(each.fault, each.whole, each.failed, each.damaged, each.rescued, *shown))
+        lines.append("")
+        lines += [f"{each.fault}: {printable(problem)}" for each in self.faults for problem in each.problems]
+        if not self.text_compared:
+            why = ": the engines' own answers vary without any fault" if plan.compare_text else ""
+            lines.append(f"Only each answer's form and length were checked{why}.")
+        elif not self.simulated and any(each.damaged for each in self.faults):
+            lines.append(
+                "On a GPU, rounding alone can change a resumed answer's words. --any-text allows that."
+            )
+        whole = sum(each.whole for each in self.faults)
+        total = whole + sum(each.failed + each.damaged for each in self.faults)
+        verdict = ("Passed", "FAILED", "Inconclusive")[self.exit_status]
+        lines.append(
+            f"{verdict}: {whole} of {total} answers were whole. The drill took {self.seconds:.0f} s."
+        )
+        return "\n".join(lines)
+
+
+def _row(name: str, *cells: object) -> str:
+    widths = (max(len(heading), _LEAST_WIDTH) + 2 for heading in _HEADINGS)
+    return name.ljust(_FAULT_WIDTH) + "".join(map(str.rjust, map(str, cells), widths))

@@ -1,12 +1,14 @@
 """The course of a drill: start, learn the unbroken answers, then one round of load for each fault."""
 
 import asyncio
+import signal
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
 
 import aiohttp
+import uvloop
 
 from proxy.drill.client import Verdict
 from proxy.drill.deployment import Deployment
@@ -21,26 +23,49 @@ _MOST_PROBLEMS = 3
 _MID_ANSWER = range(3, TOKENS // 2)
 
 
-async def run_drill(plan: Plan, say: Callable[[str], None]) -> Report:
+def run_until_signalled(plan: Plan, progress: Callable[[str], None]) -> Report:
+    """A signal stops the engines, and then ends the process with the status that a shell would give."""
+    received = []
+
+    async def run() -> Report:
+        task = asyncio.create_task(_run(plan, progress))
+
+        def stop(number: int) -> None:
+            received.append(number)
+            task.cancel()
+
+        is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if not (number is signal.SIGHUP and is_under_nohup):
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        return await task
+
+    try:
+        return uvloop.run(run())
+    except asyncio.CancelledError:
+        raise SystemExit(128 + received[0]) from None
+
+
+async def _run(plan: Plan, progress: Callable[[str], None]) -> Report:
     began, deployment, rounds = time.monotonic(), Deployment(plan), []
     kind = "simulated engine" if plan.is_simulated else "engine"
-    say(f"Starting {plan.replicas} {kind}{'s' * (plan.replicas > 1)} behind Lifeline.")
+    progress(f"Starting {plan.replicas} {kind}{'s' * (plan.replicas > 1)} behind Lifeline.")
     async with deployment.running(), open_session(plan.api_key) as http:
-        say("Taking the unbroken answers.")
+        progress("Taking the unbroken answers.")
         engines = [replica.url for replica in deployment.replicas.values()]
-        questions = await prepare_questions(http, engines, plan.clients, plan.patience)
+        questions = await prepare_questions(http, engines, plan.clients, plan.timeout)
         drill = _Drill(plan, deployment, http, questions)
         for number, fault in enumerate(plan.faults, 1):
-            say(f"Fault {number} of {len(plan.faults)}: {fault.name}")
+            progress(f"Fault {number} of {len(plan.faults)}: {fault.name}")
             result = await drill.run_round(fault)
             if result.missed:
-                say("It interrupted no request. Trying once more.")
+                progress("It interrupted no request. Trying once more.")
                 result = await drill.run_round(fault)
             rounds.append(result)
             if result.recover_seconds is None:
                 break
     return Report(
-        passed=not any(each.broke_the_promise or each.missed for each in rounds),
+        passed=not any(each.has_failed or each.missed for each in rounds),
         simulated=plan.is_simulated,
         replicas=plan.replicas,
         clients=plan.clients,
@@ -60,16 +85,16 @@ class _Drill:
 
     async def run_round(self, fault: Fault) -> Round:
         plan, deployment, result = self._plan, self._deployment, Round(fault=fault.name)
-        targets = {name: Target(replica, deployment.pid) for name, replica in deployment.replicas.items()}
+        engines = {name: Target(replica, deployment.pid) for name, replica in deployment.replicas.items()}
         rescues_before = deployment.rescues
-        load = Load(self._http, deployment.url + self._questions.path, self._questions.body, plan.patience)
+        load = Load(self._http, deployment.url + self._questions.path, self._questions.body, plan.timeout)
         async with load.running(plan.clients, ramp=self._answer_time):
-            busiest = await self._await_victim(load)
-            victims = targets if fault.hits_all else {busiest: targets[busiest]}
-            struck_at = time.monotonic()
-            for target in victims.values():
-                await target.strike(fault, self._http, is_simulated=plan.is_simulated)
-            await self._follow_recovery(victims, struck_at, result)
+            busiest = await self._await_busiest_replica(load)
+            targets = engines if fault.hits_all else {busiest: engines[busiest]}
+            injected_at = time.monotonic()
+            for target in targets.values():
+                await target.inject(fault, self._http, is_simulated=plan.is_simulated)
+            await self._follow_recovery(targets, injected_at, result)
             await asyncio.sleep(self._answer_time / 2)  # So that the new engine meets some load too.
         result.rescued = deployment.rescues - rescues_before
         self._count(load, result)
@@ -77,7 +102,7 @@ class _Drill:
             result.problems.append("it interrupted no request, so it proves nothing")
         return result
 
-    async def _await_victim(self, load: Load) -> str:
+    async def _await_busiest_replica(self, load: Load) -> str:
         """The replica with the most streams in mid-answer. A fault that hit none would prove little."""
 
         def open_streams() -> Counter[str]:
@@ -95,25 +120,25 @@ class _Drill:
             )
         return open_streams().most_common(1)[0][0]
 
-    async def _follow_recovery(self, victims: dict[str, Target], struck_at: float, result: Round) -> None:
+    async def _follow_recovery(self, targets: dict[str, Target], injected_at: float, result: Round) -> None:
         deployment = self._deployment
-        replicas = {name: deployment.replicas[name] for name in victims}
+        replicas = {name: deployment.replicas[name] for name in targets}
 
         def missing() -> list[str]:
             return [
                 name
                 for name, each in replicas.items()
-                if each.state != "ready" or each.pid == victims[name].pid
+                if each.state != "ready" or each.pid == targets[name].pid
             ]
 
         await deployment.until(lambda: all(replicas[name].state == "failed" for name in missing()))
-        noticed = [next((at for at in each.changes if at > struck_at), 0) for each in replicas.values()]
+        noticed = [next((at for at in each.changes if at > injected_at), 0) for each in replicas.values()]
         if all(noticed):
-            result.detect_seconds = _since(struck_at, max(noticed))
+            result.detect_seconds = _since(injected_at, max(noticed))
         if deployment.has_exited():
             result.problems.append("Lifeline itself exited")
         elif not missing():
-            result.recover_seconds = _since(struck_at, max(each.changes[-1] for each in replicas.values()))
+            result.recover_seconds = _since(injected_at, max(each.changes[-1] for each in replicas.values()))
         for name in missing():
             result.problems.append(
                 f"{name} did not come back. It is {replicas[name].state}: {replicas[name].reason}"

@@ -9,7 +9,7 @@ import psutil
 from proxy.drill.deployment import Replica
 from proxy.drill.plan import DrillError, Fault
 
-_ORDER_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 class Target:
@@ -27,7 +27,7 @@ class Target:
         except psutil.Error as error:
             raise DrillError(f"An engine cannot be inspected: {error}") from None
 
-    async def strike(self, fault: Fault, http: aiohttp.ClientSession, *, is_simulated: bool) -> None:
+    async def inject(self, fault: Fault, http: aiohttp.ClientSession, *, is_simulated: bool) -> None:
         process = self._core if fault.part == "core" else self._server
         if process is None:
             raise DrillError(
@@ -38,7 +38,7 @@ class Target:
             if is_simulated and fault.simulated_as:
                 order = {"fault": fault.simulated_as}
                 await http.post(
-                    f"{self._url}/sim/fault", json=order, timeout=_ORDER_TIMEOUT, raise_for_status=True
+                    f"{self._url}/sim/fault", json=order, timeout=_REQUEST_TIMEOUT, raise_for_status=True
                 )
             else:
                 process.send_signal(fault.signal)
