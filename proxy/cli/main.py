@@ -93,7 +93,7 @@ def run(
     lifeline run -- vllm serve Qwen/Qwen3-8B --port 8000
     lifeline run --replicas 2 -- ./start-engine.sh {port} {replica}
     """
-    from proxy.cli.wrapping import wrap_command
+    from proxy.engine.wrapping import wrap_command
     from proxy.root import runner
 
     with _start_errors_as_messages():

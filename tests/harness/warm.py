@@ -5,7 +5,7 @@ import encodings.idna  # noqa: F401
 import kubernetes_asyncio  # noqa: F401
 
 import proxy.cli.main
-import proxy.cli.wrapping
+import proxy.engine.wrapping
 import proxy.root.runner
 import proxy.sim.cli
 import proxy.sim.server  # noqa: F401

@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
-from proxy.cli.wrapping import wrap_command
 from proxy.config import ConfigError
 from proxy.control.supervise.preflight import check_backends
 from proxy.engine.command_line import CommandLine
 from proxy.engine.gpus import divide_gpus
+from proxy.engine.wrapping import wrap_command
 from tests.supervise.support import script
 
 
