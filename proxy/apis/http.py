@@ -10,6 +10,7 @@ RawHeaders = list[tuple[bytes, bytes]]
 
 MAX_HEAD = 256 * 1024
 CHUNK = b"%x\r\n%s\r\n"
+JSON = [(b"Content-Type", b"application/json")]
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authenticate proxy-authorization te trailer "
     b"transfer-encoding upgrade content-length".split()
@@ -25,6 +26,14 @@ class Request:
 
     def with_body(self, body: bytes) -> "Request":
         return Request(self.method, self.target, self.headers, body)
+
+
+@dataclass(slots=True)
+class Answer:
+    status: int
+    headers: RawHeaders
+    body: bytes
+    from_engine: bool = False
 
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]], without: frozenset[bytes]) -> RawHeaders:
@@ -51,7 +60,7 @@ def header_value(headers: RawHeaders, lower_name: bytes) -> bytes:
 
 
 def header_text(value: bytes) -> str:
-    """For aiohttp's client, which sends every header as UTF-8."""
+    """For aiohttp, which sends every header as UTF-8."""
     try:
         return value.decode()
     except UnicodeDecodeError:

@@ -9,10 +9,8 @@ from functools import partial
 from typing import Any
 
 import aiohttp
-from aiohttp import web
 
 from proxy import __version__
-from proxy.apis.routes import OWN
 from proxy.config import Live
 from proxy.control.admin_port import advertised, build_admin_port
 from proxy.control.endpoints import PATHS, Endpoints
@@ -33,9 +31,6 @@ from proxy.runtime.isolation import keep_running
 from proxy.runtime.listener import Listener, ListenError
 from proxy.runtime.logs import Logs
 from proxy.runtime.metrics import Metrics
-from proxy.worker.incoming import FromAiohttp
-from proxy.worker.record.recorder import RequestRecorder
-from proxy.worker.tracing.setup import open_tracer
 from proxy.worker.worker import Worker
 
 
@@ -51,29 +46,31 @@ class Lifeline:
         incidents = IncidentRecorder(live.settings, fleet, logs, session)
         fleet.subscribe(partial(log_change, logs.log))
         FleetMetrics(fleet, metrics)
-        self._tracer = tracer = open_tracer(live.settings.tracing, logs)
-        recorder = RequestRecorder(metrics, link.counters, incidents, logs)
-        self._worker = path = Worker(live, link, session, recorder, metrics, logs, tracer)
+        self._worker = path = Worker(live, link, incidents, session, metrics, logs)
         roster, reloader = Roster(live, fleet, client, logs, incidents), Reloader(live, source, logs)
         self._reconciler = Reconciler(live, fleet, roster, logs.log)
-        self._gateway = path.gateway
         endpoints = Endpoints(live, fleet, path, metrics, EngineMetrics(fleet, client))
         self.parts = Parts(
             live, logs, session, fleet, roster, incidents, metrics, link, path, endpoints, reloader
         )
         self._cluster = Cluster(self.parts)  # Before any backend joins.
         self.parts.jobs.extend((roster.run, self._reconciler.run, link.directory.run, reloader.run))
-        self.parts.jobs.append(partial(trim_while_idle, lambda: not path.gateway.in_flight))
+        self.parts.jobs.append(partial(trim_while_idle, lambda: not path.in_flight))
         reloader.listeners += (self._reconciler.apply_new_settings, path.apply_new_settings)
 
-        for publisher in (path, incidents, reloader):
+        for publisher in (incidents, reloader):
             publisher.publish(metrics)
         metrics.total("log_lines_dropped", "Log lines lost to a stalled reader.", lambda: logs.sink.dropped)
         metrics.total("internal_errors", "Exceptions in Lifeline's own code.", lambda: logs.internal_errors)
         logger = logs.library_logger()
         files = path.descriptors
         self.main = Listener(
-            self._handle_main_port, logger, live, lambda: live.credentials.tls, files, files.api
+            partial(path.handle, PATHS, endpoints.handle),
+            logger,
+            live,
+            lambda: live.credentials.tls,
+            files,
+            files.api,
         )
         admin_port = build_admin_port(self.parts, self._reconciler)
         self.admin = Listener(
@@ -88,8 +85,6 @@ class Lifeline:
             loop.add_signal_handler(number, self._on_stop_signal)
         loop.add_signal_handler(signal.SIGHUP, self._on_hang_up)
         async with AsyncExitStack() as cleanup:
-            if self._tracer is not None:
-                cleanup.push_async_callback(self._tracer.close)
             await cleanup.enter_async_context(parts.incidents.at_work())
             await cleanup.enter_async_context(self._cluster.connected())
             cleanup.push_async_callback(self.admin.close)
@@ -110,18 +105,6 @@ class Lifeline:
                 await self._drain()
                 for task in tasks:
                     task.cancel()
-
-    async def _handle_main_port(self, request: web.BaseRequest) -> web.StreamResponse:
-        incoming = FromAiohttp(request)
-        if incoming.head.path not in PATHS:
-            root, route = self._gateway.door.resolve(incoming.head)
-            if route is not OWN or not await self.parts.link.directory.may_be_root(root):
-                return await self._gateway.handle(incoming)
-            request = request.clone(rel_url=incoming.head.path.removeprefix(root))
-        response = await self.parts.endpoints.handle(request)
-        await self._gateway.cors.prepare(incoming.head)
-        self._gateway.cors.dress(incoming.head, response.headers, from_engine=False)
-        return response
 
     async def _listen(self) -> None:
         settings = self._live.settings
@@ -145,9 +128,9 @@ class Lifeline:
             )
 
     async def _drain(self) -> None:
-        self._log.info("draining; signal again to stop at once", in_flight=self._gateway.in_flight)
-        await self._unless_hurried(self._gateway.drain(self._live.settings.shutdown.drain_timeout))
-        await self._gateway.end_all()
+        self._log.info("draining; signal again to stop at once", in_flight=self._worker.in_flight)
+        await self._unless_hurried(self._worker.drain(self._live.settings.shutdown.drain_timeout))
+        await self._worker.end_all()
 
     async def _stop_engines(self) -> None:
         roster = self.parts.roster

@@ -1,36 +1,35 @@
-"""One try of one request on one backend."""
+"""One try of one request on one backend. The engine's bytes are pushed through it to the client."""
 
 import asyncio
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from proxy.apis.errors import Code, ProxyError
-from proxy.apis.failures import Failure, FailureKind, parse_object
-from proxy.apis.http import RawHeaders, header_value
+from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.http import Answer, RawHeaders, header_value
 from proxy.apis.responses import RESPONSES
 from proxy.config import Live
 from proxy.link.lease import Lease
-from proxy.worker.call import Call, Visit
-from proxy.worker.downstream import Answer, Downstream
+from proxy.worker.call import Call
+from proxy.worker.history import FailedAttempt
+from proxy.worker.poison.detector import PoisonDetector
+from proxy.worker.record.recorder import Recorder
 from proxy.worker.routing.stored import StoredResponses
+from proxy.worker.scheduling.scheduler import Slot
 from proxy.worker.stream import Relay
-from proxy.worker.tracing.tracer import Tracer
-from proxy.worker.turn import Turn
 from proxy.worker.upstream import ConnectError, Connection, Upstream
+from proxy.worker.whole_answer import WholeAnswer
 
 END_OF_BODY_PATIENCE = 1.0  # After the last event, the end of the body only saves the connection.
 _RESPONSE_ID = re.compile(rb'"id":\s*"([^"\\]{1,200})"')
 _ID_COMES_WITHIN = 4096
-COUNT_EVERY = 8 * 1024
-_LONGEST_SIGN = 64  # Of an abort, which two reads may share.
 _T = TypeVar("_T")
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(NamedTuple):
     """With neither field set, the answer went to the client as it came."""
 
     failure: Failure | None = None
@@ -38,13 +37,12 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Means:
-    """What all attempts share."""
-
+class AttemptDeps:
     live: Live
     upstream: Upstream
     stored: StoredResponses
-    tracer: Tracer | None
+    poison: PoisonDetector
+    recorder: Recorder
     # Kept, since asking for it is a system call.
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
@@ -63,152 +61,133 @@ def _contained(callback: Callable[["Attempt", _T], None]) -> Callable[["Attempt"
 
 class Attempt:
     def __init__(
-        self,
-        call: Call,
-        turn: Turn,
-        client: Downstream,
-        relay: Relay,
-        means: Means,
-        may_move: Callable[[], bool],
+        self, call: Call, slot: Slot, relay: Relay, deps: AttemptDeps, may_move: Callable[[], bool]
     ) -> None:
-        self.relay = relay
-        self.has_events = False
+        self.slot = slot
+        self.backend = backend = slot.backend
+        self.deaths_before = backend.deaths
+        self.relay = relay  # It reads the answer, if that is a stream of events.
+        self.outcome = Outcome()
         self.sent_at: float | None = None  # None while the request has not reached the engine.
-        self._events = 0
+        self.events = 0  # Signs of the engine's progress.
         self._call = call
-        self._turn = turn
-        self._backend = backend = turn.backend
-        self._evidence = backend.evidence
-        self._client = client
-        self._buffer_limit = means.live.settings.limits.max_answer_buffer
-        self._means = means
+        self._response = call.response
+        self._deps = deps
         self._may_move = may_move
-        self._lease = Lease(backend, self, call.route.task, call.authorization)
+        self._evidence = backend.evidence
+        self._lease = Lease(backend, self, call.request.route.task, call.request.authorization)
         self._connection: Connection | None = None
-        self._loop = means.loop
-        self._done: asyncio.Future[Outcome] = self._loop.create_future()
+        self._done: asyncio.Future[Outcome] = deps.loop.create_future()
         self._crash: Exception | None = None
-        self._stale = False
         self._status = 0
-        self._headers: RawHeaders = []
-        self._body: bytearray | None = bytearray()  # None once it is passed on unread.
-        self._last_passed = b""
+        self._whole: WholeAnswer | None = None  # It reads any other answer.
         self._deadline: asyncio.TimerHandle | None = None
-        self._opening = b"" if call.route.codec is RESPONSES else None  # Until it has shown its id.
+        self._met_stale_connection = self._has_output = False
+        self._is_watched = True  # The pacer and the search for poison wait for its first events.
+        self._opening = b"" if call.request.route.codec is RESPONSES else None  # Until it has shown its id.
 
     @property
-    def call(self) -> Call:
-        return self._call
+    def age(self) -> float:
+        return monotonic() - self.sent_at if self.sent_at else 0.0
 
-    @property
-    def events(self) -> int:
-        return self._events
-
-    async def run(self) -> Outcome:
-        outcome = None
+    async def run(self) -> None:
+        """Returns once it has its `outcome`. Raises ProxyError."""
         try:
             # A request with side effects must not be caught by the closing of an idle connection.
-            outcome = await self._exchange(reuse=self._call.intent.repeatable)
-            if self._stale and self._crash is None:
-                self._done = self._loop.create_future()
-                outcome = await self._exchange(reuse=False)
+            self.outcome = await self._exchange(reuse=self._call.request.intent.repeatable)
+            if self._met_stale_connection and self._crash is None:
+                self._done = self._deps.loop.create_future()
+                self.outcome = await self._exchange(reuse=False)
             if self._crash is not None:
                 raise self._crash
-            return outcome
         finally:
             self._lease.release()  # First, or a bug below would leave the engine owing an answer for ever.
             self._hang_up()
-            self._break_cycles()
-            if self._means.tracer is not None:
-                failure = outcome.failure if outcome else None
-                self._means.tracer.end_attempt(self._call, self._backend, self._status, failure)
+            del self._lease  # Or their cycle would keep the request's body until the collector came.
+            self._deps.recorder.attempt_ended(self._call, self.backend, self._status, self.outcome.failure)
 
-    def visit(self) -> Visit:
-        sent_at = self.sent_at or monotonic()
-        return Visit(self.events, monotonic() - sent_at, self._evidence.progress_at - sent_at)
+    def failed_with(self, failure: Failure) -> FailedAttempt:
+        outlived = self._evidence.progress_at - (self.sent_at or monotonic())
+        return FailedAttempt(
+            self.backend, failure, self.deaths_before, monotonic(), self.events, self.age, outlived
+        )
+
+    def pass_on_failure(self) -> None:
+        """For a stream that ended in the client's own error, or in a doubt that came to nothing."""
+        if self._whole is None:
+            self._write_events(self.relay.release())
 
     @_contained
     def evict(self, failure: Failure) -> None:
-        self._stale = False
-        self._settle(Outcome(None if self._call.ended else failure))
-        self._client.share.set_kept(self.relay.kept)
+        self._met_stale_connection = False
+        self._settle(Outcome(None if self._response.is_complete else failure))
+        self._response.memory.set_kept(self.relay.kept)
 
     @_contained
     def offer_move(self, reason: Failure) -> None:
         # Only once for a stall, so that one slow prefill does not tour the fleet.
-        kinds = [reason.kind, *(setback.failure.kind for setback in self._call.setbacks)]
-        has_toured = reason.kind is FailureKind.STALLED and kinds.count(reason.kind) > 1
-        if not has_toured and self._may_move():
+        has_moved = any(each.failure.kind is reason.kind for each in self._call.history.failures)
+        if not (has_moved and reason.kind is FailureKind.STALLED) and self._may_move():
             self.evict(reason)
+
+    def on_head(self, status: int, headers: RawHeaders) -> None:
+        self._status = status
+        has_events = status == 200 and header_value(headers, b"content-type").startswith(b"text/event-stream")
+        if has_events and header_value(headers, b"content-encoding") in (b"", b"identity"):
+            self._response.expect_events(headers)
+            return
+        codec, limit = self._call.request.intent.codec, self._deps.live.settings.limits.max_answer_buffer
+        self._whole = WholeAnswer(status, headers, codec, self._response, limit, self.relay.kept)
+        if has_events and (failure := self._whole.stop_keeping()):
+            self._settle(Outcome(failure))
+
+    def on_body(self, data: bytes) -> None:
+        """This runs for each token."""
+        if self._opening is not None:
+            self._look_for_id(self._opening + data[:_ID_COMES_WITHIN])
+        if self._whole is not None:
+            self._feed_whole(self._whole, data)
+            return
+        relay = self.relay
+        ready = relay.feed(data)
+        if relay.events > self.events:
+            self.events = relay.events
+            self._lease.record_progress()
+            if self._is_watched:
+                self._tell_watchers()
+        if ready:
+            (self._response.write_events if self._has_output else self._write_events)(ready)
+        if relay.failure or relay.is_complete:
+            self._near_end_of_stream()
+
+    def on_end(self, *, by_close: bool) -> None:
+        self._connection = None
+        if self._whole is None:
+            if ready := self.relay.end():
+                self._write_events(ready)
+            if self.relay.is_complete:
+                self._response.complete()
+            self._settle(Outcome(self.relay.failure))
+            return
+        failure, answer = self._whole.end(by_close=by_close)
+        if answer and answer.status < 300 and failure is None and self._call.request.message.method == "POST":
+            self._note_progress()
+        self._settle(Outcome(failure, answer))
+
+    def on_break(self, detail: str, *, stale: bool) -> None:
+        self._connection = None
+        self.evict(self.relay.failure or Failure(FailureKind.CUT, detail))
+        self._met_stale_connection = stale
 
     def on_crash(self, error: Exception) -> None:
         """A bug of Lifeline's says nothing of the engine. `run` raises it, whatever else has happened."""
         self._crash = self._crash or error
         self._settle(Outcome())
 
-    def on_head(self, status: int, headers: RawHeaders) -> None:
-        self._status, self._headers = status, headers
-        if status != 200 or not header_value(headers, b"content-type").startswith(b"text/event-stream"):
-            return
-        if header_value(headers, b"content-encoding") not in (b"", b"identity"):
-            self._pass_on_unread()
-            return
-        self._client.expect_events(headers)
-        self.has_events = True
-
-    def on_body(self, data: bytes) -> None:
-        if self._opening is not None:
-            self._look_for_id(self._opening + data[:_ID_COMES_WITHIN])
-        if self.has_events:
-            relay = self.relay
-            self.pass_on(relay.feed(data))
-            if relay.is_over:
-                self._settle(Outcome(relay.failure))
-            elif (self._call.ended or relay.failure) and self._deadline is None:
-                self._deadline = self._loop.call_later(
-                    END_OF_BODY_PATIENCE, self._settle, Outcome(relay.failure)
-                )
-        elif self._body is None:
-            self._record_progress()
-            if not self._ends_in_abort(self._last_passed + data):
-                self._client.send(data)
-        else:
-            self._body += data
-            if (size := len(self._body)) > min(COUNT_EVERY, self._buffer_limit):
-                self._keep_or_pass_on(size)
-
-    def pass_on(self, events: bytes) -> None:
-        if self.relay.events > self._events:
-            self._events = self.relay.events - 1
-            self._record_progress()
-        self._call.ended |= self.relay.is_complete
-        if events:
-            self._call.first_output_at = self._call.first_output_at or monotonic()
-            self._call.awaits_engine = False
-            self._client.send_events(events)
-
-    def on_end(self, *, by_close: bool) -> None:
-        self._connection = None
-        if self.has_events:
-            self.pass_on(self.relay.end())
-            self._settle(Outcome(self.relay.failure))
-        elif self._body is None:
-            self._call.ended = True
-            self._settle(Outcome())
-        else:
-            answer = Answer(self._status, self._headers, bytes(self._body), from_engine=True)
-            self._body.clear()
-            self._settle(self._judge_answer(answer, by_close))
-
-    def on_break(self, detail: str, *, stale: bool) -> None:
-        self._connection = None
-        self.evict(self.relay.failure or Failure(FailureKind.CUT, detail))
-        self._stale = stale
-
     async def _exchange(self, *, reuse: bool) -> Outcome:
-        call, backend = self._call, self._backend
+        call, backend, deps = self._call, self.backend, self._deps
         try:
-            self._connection = await self._means.upstream.connect(
+            self._connection = await deps.upstream.connect(
                 backend.url, reuse=reuse, tls=backend.tls, server_name=backend.server_name
             )
         except ConnectError as error:
@@ -217,68 +196,55 @@ class Attempt:
             # If the request did go out once, the closing of that connection was a death after all.
             return Outcome(Failure(FailureKind.CUT if self.sent_at else FailureKind.UNREACHABLE, str(error)))
         if not self._done.done():
-            call.attempts += self.sent_at is None
-            call.backend, self.sent_at = backend, self.sent_at or monotonic()
-            call.awaits_engine &= call.intent.stream  # A stream waits until its output goes on.
-            request = call.request_for(backend, self.relay.build_request())
-            if self._means.tracer is not None:
-                request = self._means.tracer.begin_attempt(call, request, self.relay.method)
-            self._connection.start(request, self)
-            del request  # A rewritten body would stay in memory for as long as the stream.
-            self._client.outbox.throttle_with(self._throttle)
+            if self.sent_at is None:
+                self.sent_at = monotonic()
+                call.history.note_attempt(backend)
+                deps.poison.note_sent(call)
+            if not call.request.intent.stream:  # A stream waits until its output goes on.
+                call.history.note_taken_up()
+            message = call.request.addressed_to(backend, self.relay.build_request())
+            self._connection.start(deps.recorder.attempt_began(call, message, self.relay.method), self)
+            del message  # A rewritten body would stay in memory for as long as the stream.
+            self._response.outbox.throttle_with(self._throttle)
         return await self._done
+
+    def _write_events(self, events: bytes) -> None:
+        self._has_output = True
+        self._call.history.note_taken_up()
+        self._response.note_output()
+        self._response.write_events(events)
+
+    def _near_end_of_stream(self) -> None:
+        relay = self.relay
+        if relay.is_complete:
+            self._response.complete()
+        if relay.is_over:
+            self._settle(Outcome(relay.failure))
+        elif self._deadline is None:
+            outcome = Outcome(relay.failure)
+            self._deadline = self._deps.loop.call_later(END_OF_BODY_PATIENCE, self._settle, outcome)
+
+    def _feed_whole(self, whole: WholeAnswer, data: bytes) -> None:
+        if whole.is_passed_on:
+            self._note_progress()
+        if failure := whole.feed(data):
+            self._settle(Outcome(failure))
+
+    def _note_progress(self) -> None:
+        self.events += 1
+        self._lease.record_progress()
+        if self._is_watched:
+            self._tell_watchers()
+
+    def _tell_watchers(self) -> None:
+        self.slot.note_progress()
+        self._is_watched = not self._deps.poison.note_progress(self._call, self.events)
 
     def _look_for_id(self, opening: bytes) -> None:
         """At once, since a client may cancel a response that is still streaming."""
         if found := _RESPONSE_ID.search(opening):
-            self._means.stored.note(found[1].decode(errors="replace"), self._backend)
+            self._deps.stored.note(found[1].decode(errors="replace"), self.backend)
         self._opening = None if found or len(opening) >= _ID_COMES_WITHIN else opening
-
-    def _judge_answer(self, answer: Answer, by_close: bool) -> Outcome:
-        failure = self._call.intent.codec.read_body(answer.status, answer.body)
-        if failure is None and answer.status < 300:
-            is_json = by_close and header_value(answer.headers, b"content-type").startswith(
-                b"application/json"
-            )
-            if is_json and parse_object(answer.body) is None:
-                return Outcome(Failure(FailureKind.CUT, "the connection closed inside the answer"))
-            if self._call.request.method == "POST":
-                self._record_progress()
-        return Outcome(failure, answer)
-
-    def _keep_or_pass_on(self, size: int) -> None:
-        client = self._client
-        # An error has to be read whole, and a lack of room must not become the engine's failure.
-        may_pass = self._status < 300 and client.response is None
-        if size > self._buffer_limit or (may_pass and not client.share.buffers.may_collect(size)):
-            self._pass_on_unread()
-        else:
-            client.share.set_kept(size + self.relay.kept)
-
-    def _pass_on_unread(self) -> None:
-        """For an answer that is too large to keep, or encoded. From here on, a break cannot be hidden."""
-        if self._client.response is not None or self._status >= 500:
-            self._settle(Outcome(Failure(FailureKind.ERROR, "the answer cannot be read")))
-            return
-        body, self._body = bytes(self._body or b""), None
-        self._client.share.set_kept(0)
-        if not self._ends_in_abort(body):
-            self._call.first_output_at = monotonic()
-            self._client.begin(self._status, self._headers, body)
-
-    def _ends_in_abort(self, part: bytes) -> bool:
-        """An answer that is passed on unread must not look whole either, if the engine has aborted it."""
-        self._last_passed = part[-_LONGEST_SIGN:]
-        failure = self._call.intent.codec.read_part(part) if self._status < 300 else None
-        if failure is not None:
-            self._settle(Outcome(failure))
-        return failure is not None
-
-    def _record_progress(self) -> None:
-        self._lease.record_progress()
-        self._events += 1
-        if self._turn.slot or self._turn.is_on_trial:
-            self._turn.note_progress(self._events)
 
     @_contained
     def _throttle(self, paused: bool) -> None:
@@ -294,12 +260,8 @@ class Attempt:
         except Exception as error:  # noqa: BLE001 - `run` raises it.
             self._crash = self._crash or error
 
-    def _break_cycles(self) -> None:
-        """Or the request's body would stay in memory until the collector came."""
-        del self._lease
-
     def _hang_up(self) -> None:
-        self._client.outbox.throttle_with(None)
+        self._response.outbox.throttle_with(None)
         if self._deadline is not None:
             self._deadline.cancel()
         if self._connection is not None:

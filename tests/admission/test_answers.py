@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from proxy.config import Settings
-from proxy.worker.buffers import Buffers, Share
+from proxy.worker.response.buffers import Buffers, Share
 from tests.forwarding.log_checks import assert_never_doubted
 from tests.forwarding.raw_http import Peer, ask, chunk, connect, narrow_socket, request
 from tests.forwarding.scripted import DONE, STREAM_HEAD, STREAMED, answer, event, sends, stream

@@ -11,12 +11,12 @@ from proxy.apis.intent import read_intent
 from proxy.apis.routes import RouteTable
 from proxy.config import Live, Settings
 from proxy.link.fleet import Fleet
-from proxy.policy.retry_budget import RetryBudget
+from proxy.policy.retry import RetryBudget
 from proxy.policy.state import State
 from proxy.worker import scheduler as picking
 from proxy.worker.call import Call, FailedAttempt
-from proxy.worker.limiter import ConcurrencyLimiter
-from proxy.worker.pacer import Pacer
+from proxy.worker.scheduling.limiter import ConcurrencyLimiter
+from proxy.worker.scheduling.pacer import Pacer
 from tests.harness.waiting import eventually
 
 

@@ -19,7 +19,7 @@ PLACES = {
     "end": "proxy.worker.stream.relay:Relay.end",
     "record": "proxy.worker.stream.token_run:TokenRun.read",
     "unread": "proxy.link.lease:Lease.record_progress",
-    "keep-alive": "proxy.worker.downstream:Downstream._keep_alive",
+    "keep-alive": "proxy.worker.response.response:Downstream._keep_alive",
     "realtime": "proxy.worker.realtime:_Bridge._carry_down",
 }
 

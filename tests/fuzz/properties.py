@@ -12,6 +12,7 @@ from unittest.mock import Mock
 
 from aiohttp.http import HttpRequestParser
 from prometheus_client.parser import text_string_to_metric_families
+from proxy.apis.request_head import PlainHeads
 
 from proxy.apis import sse
 from proxy.apis.choices import CHOICES
@@ -19,7 +20,6 @@ from proxy.apis.codec import EMBEDDINGS, OPAQUE, Meaning
 from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
 from proxy.apis.http import ResponseParser, end_to_end
 from proxy.apis.messages import MESSAGES
-from proxy.apis.request_head import PlainHeads
 from proxy.apis.responses import RESPONSES, STORED_RESPONSES
 from proxy.control.engine_metrics import merge
 from proxy.control.fleet.probes import parse_stats

@@ -1,5 +1,5 @@
+from proxy.apis.fingerprint import fingerprint
 from proxy.apis.http import Request
-from proxy.worker.poison.fingerprint import fingerprint
 
 
 def of(body, target=b"/v1/chat/completions", headers=b""):

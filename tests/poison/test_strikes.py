@@ -4,7 +4,7 @@ import pytest
 
 from proxy.diagnose.diagnosis import Diagnosis, Scope
 from proxy.policy.evidence import Evidence
-from proxy.worker.poison.strikes import HEAD_START, Death, Manner, Strike, Suspect, accuse, is_enough
+from proxy.policy.poison import HEAD_START, Death, Manner, Strike, Suspect, accuse, is_enough
 
 
 def death(cause=None, scope=Scope.REPLICA, **known):

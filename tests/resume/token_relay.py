@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from proxy.apis.choices import CHOICES
 from proxy.config import Settings
-from proxy.worker.buffers import Buffers, Share
+from proxy.worker.response.buffers import Buffers, Share
 from proxy.worker.stream.ask import Api, Ask
 from proxy.worker.stream.choices_leg import ChoicesLeg, Plan
 from proxy.worker.stream.extras import Extras

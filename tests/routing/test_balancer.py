@@ -13,7 +13,7 @@ from proxy.apis.intent import read_intent
 from proxy.apis.routes import RouteTable
 from proxy.config.routing import RoutingSettings
 from proxy.link.fleet import Fleet
-from proxy.worker.routing.balancer import LONGEST_EXILE, Balancer, by_conversation
+from proxy.policy.routing import LONGEST_DISPLACEMENT, Balancer, by_conversation
 
 SETTINGS = RoutingSettings()
 CONVERSATIONS = [conversation.named(b"%d" % number) for number in range(4000)]
@@ -77,7 +77,7 @@ def test_a_displaced_conversation_stays_with_its_cache_and_goes_home_in_the_end(
     exile, place = by_conversation(talk, None, loads | {home: 20}, SETTINGS, 1000)
     assert exile is not home
     assert by_conversation(talk, place, loads, SETTINGS, 1001)[0] is exile
-    assert by_conversation(talk, place, loads, SETTINGS, 1001 + LONGEST_EXILE)[0] is home
+    assert by_conversation(talk, place, loads, SETTINGS, 1001 + LONGEST_DISPLACEMENT)[0] is home
 
 
 JSON = st.recursive(

@@ -3,13 +3,15 @@
 import re
 from collections import OrderedDict
 
+from aiohttp import web
 from multidict import CIMultiDict
 
-from proxy.apis.request_head import RequestHead
+from proxy.apis.http import Answer
 from proxy.config import Live
 from proxy.link.directory import Directory
 
 MAX_ORIGINS, LONGEST_ORIGIN = 1024, 300
+PREFLIGHT_ANSWER = Answer(200, [(b"Content-Type", b"text/plain; charset=utf-8")], b"OK")
 _ASKABLE = re.compile(rf"[!-~]{{1,{LONGEST_ORIGIN}}}")
 _ORIGIN, _CREDENTIALS = "Access-Control-Allow-Origin", "Access-Control-Allow-Credentials"
 _METHODS = "DELETE, GET, HEAD, OPTIONS, PATCH, POST, PUT"
@@ -18,10 +20,10 @@ _EXPOSED = "retry-after, x-should-retry, x-request-id, x-lifeline-backend, x-lif
 _Permission = dict[str, str]  # Empty for an origin that is refused.
 
 
-def is_preflight(request: RequestHead) -> bool:
+def is_preflight(request: web.BaseRequest) -> bool:
     return (
         request.method == "OPTIONS"
-        and request.has_origin
+        and "origin" in request.headers
         and "access-control-request-method" in request.headers
     )
 
@@ -37,7 +39,7 @@ class Cors:
     def follows_engines(self) -> bool:
         return self._live.settings.access.cors_origins is None
 
-    async def prepare(self, request: RequestHead) -> None:
+    async def learn_policy(self, request: web.BaseRequest) -> None:
         """Before an answer of Lifeline's own. A simple request had no preflight to teach it the policy."""
         origin = request.headers.get("origin", "")
         if not (self.follows_engines and _ASKABLE.fullmatch(origin)) or self._permission(origin):
@@ -47,7 +49,7 @@ class Cors:
             origin, {name: given[name.lower()] for name in (_ORIGIN, _CREDENTIALS) if name.lower() in given}
         )
 
-    def dress(self, request: RequestHead, out: CIMultiDict[str], *, from_engine: bool) -> None:
+    def add_headers(self, request: web.BaseRequest, out: CIMultiDict[str], *, from_engine: bool) -> None:
         origin = request.headers.get("origin")
         if origin is None:
             return

@@ -7,6 +7,7 @@ and no Lifeline has to remember who made what.
 
 import os
 import re
+from dataclasses import replace
 from urllib.parse import quote, unquote
 
 from msgspec import Raw
@@ -24,20 +25,20 @@ _SUFFIX_BYTES = _SUFFIX + b"0123456789abcdef"
 _LONGEST_REST = 1024
 
 
-def claim_ids(request: Request, client: Client) -> bytes:
-    """Adds the client's suffix to the request's ids. Returns it, if there can be any. Raises ProxyError."""
+def claim_ids(request: Request, client: Client) -> tuple[Request, bytes]:
+    """The request with the client's suffix on its ids, and the suffix if any. Raises ProxyError."""
     path, mark, query = request.target.partition(b"?")
     found = _STORE_PATH.fullmatch(unquote(path.decode("latin-1"), "latin-1"))
     if found is None:
-        return b""
+        return request, b""
     suffix = _SUFFIX + client.id.encode()
     # A POST with one more segment is an operation, such as `render`.
     if found["id"] and (found["action"] or request.method != "POST"):
         owned = f"{found['store']}/{found['id']}{suffix.decode()}{found['action'] or ''}"
-        request.target = quote(owned, "/:", "latin-1").encode() + mark + query
+        request = replace(request, target=quote(owned, "/:", "latin-1").encode() + mark + query)
     elif request.body:
-        request.body = _claim_in_body(request.body, suffix, creates=not found["id"])
-    return suffix
+        request = request.with_body(_claim_in_body(request.body, suffix, creates=not found["id"]))
+    return request, suffix
 
 
 def without_suffix(answer: bytes, suffix: bytes) -> bytes:

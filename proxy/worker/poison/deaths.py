@@ -6,10 +6,11 @@ from proxy.apis.failures import FailureKind
 from proxy.diagnose.diagnosis import Scope
 from proxy.link.backend import Backend
 from proxy.link.per_backend import PerBackend
+from proxy.policy.poison import EVENTS_TO_PASS, Death, Manner, Strike
 from proxy.policy.sidecar import diagnosis_in
 from proxy.policy.state import DOWN
-from proxy.worker.call import Call, FailedAttempt
-from proxy.worker.poison.strikes import EVENTS_TO_PASS, Death, Manner, Strike
+from proxy.worker.call import Call
+from proxy.worker.history import FailedAttempt
 
 # A request that is not streamed shows no progress, so its age decides.
 # The second limit holds if the log shows that some request was to blame.
@@ -21,9 +22,9 @@ _MANNERS |= dict.fromkeys((FailureKind.DEAD, FailureKind.ERROR), Manner.CRASHED)
 
 class Deaths:
     def __init__(self) -> None:
-        self._by_run: PerBackend[dict[int, Death]] = PerBackend(dict)
+        self._by_run: PerBackend[dict[int, Death[Backend]]] = PerBackend(dict)
 
-    def of(self, backend: Backend, run: int) -> Death:
+    def of(self, backend: Backend, run: int) -> Death[Backend]:
         """Runs are numbered by the deaths before them."""
         by_run = self._by_run[backend]
         by_run.pop(run - KEPT, None)
@@ -33,39 +34,32 @@ class Deaths:
 
     def observe(self, backend: Backend) -> None:
         """Copies what is known of its latest death, before its next run replaces that."""
-        running = self.of(backend, backend.deaths)
-        running.command, running.diagnosis = backend.command, backend.diagnosis
+        self.of(backend, backend.deaths).note_run(backend.command, backend.diagnosis)
         if not backend.deaths:
             return
         death = self.of(backend, backend.deaths - 1)
-        death.confirmed_at = death.confirmed_at or monotonic()
+        death.confirm(monotonic())
         if backend.state in DOWN:
-            death.diagnosis, death.incident = backend.diagnosis, backend.incident
-            death.on_purpose = backend.ended_on_purpose
+            death.learn(backend.diagnosis, backend.incident, on_purpose=backend.ended_on_purpose)
         elif report := backend.sidecar:  # One engine of several behind a sidecar, which goes on serving.
-            death.diagnosis = diagnosis_in(report) or death.diagnosis
-            death.incident = death.incident or report.incident
-            death.on_purpose |= report.on_purpose
+            diagnosis, incident = diagnosis_in(report) or death.diagnosis, death.incident or report.incident
+            death.learn(diagnosis, incident, on_purpose=death.on_purpose or report.on_purpose)
 
-    def excuse(self, backend: Backend) -> None:
-        """Its engine is about to be broken on purpose."""
-        self.of(backend, backend.deaths).has_culprit = True
-
-    def unexplained(self, backends: list[Backend]) -> list[Death]:
+    def unexplained(self, backends: list[Backend]) -> list[Death[Backend]]:
         deaths = (each for one in backends for each in self._by_run[one].values())
         since = monotonic() - RECENT
         return [each for each in deaths if (each.confirmed_at or since) > since and not each.is_explained]
 
-    def strikes(self, call: Call, setbacks: list[FailedAttempt]) -> list[Strike]:
-        return [self._strike(call, each) for each in setbacks if each.failure.kind in _MANNERS]
+    def strikes(self, call: Call, failures: list[FailedAttempt]) -> list[Strike[Backend]]:
+        return [self._strike(call, each) for each in failures if each.failure.kind in _MANNERS]
 
-    def _strike(self, call: Call, setback: FailedAttempt) -> Strike:
-        backend, visit, manner = setback.backend, setback.visit, _MANNERS[setback.failure.kind]
-        found, events = backend.diagnosis, visit.events if call.intent.stream else 0
+    def _strike(self, call: Call, failed: FailedAttempt) -> Strike[Backend]:
+        backend, manner = failed.backend, _MANNERS[failed.failure.kind]
+        found, events = backend.diagnosis, failed.events if call.request.intent.stream else 0
         stopped_before = manner is Manner.HUNG or (found and found.cause.endswith("_timeout"))
-        age = max(visit.outlived, 0) if stopped_before else visit.age
+        age = max(failed.outlived, 0) if stopped_before else failed.age
         young = RECENTLY_ARRIVED if found and found.scope is Scope.REQUEST else JUST_ARRIVED
-        is_early = events < EVENTS_TO_PASS if call.intent.stream else age < young
-        evidence = backend.evidence if backend.deaths == setback.deaths_before else None
-        death = self.of(backend, setback.deaths_before)
-        return Strike(death, setback.at - visit.age, setback.at, age, events, is_early, manner, evidence)
+        is_early = events < EVENTS_TO_PASS if call.request.intent.stream else age < young
+        evidence = backend.evidence if backend.deaths == failed.deaths_before else None
+        death = self.of(backend, failed.deaths_before)
+        return Strike(death, failed.at - failed.age, failed.at, age, events, is_early, manner, evidence)

@@ -26,9 +26,9 @@ class _Undecided:
 
 def left_an_outage(call: Call) -> bool:
     """Whether it is known, as the client leaves, that its request was waiting for an engine."""
-    if call.status == HTTPStatus.SWITCHING_PROTOCOLS:
+    if call.response.status == HTTPStatus.SWITCHING_PROTOCOLS:
         return False
-    if call.awaits_engine:
+    if call.history.awaits_engine:
         return True
     backends = _waited_for(call)
     return bool(backends) and all(each.is_stalled or each.state is State.SLEEPING for each in backends)
@@ -40,11 +40,11 @@ def encounters_on_leaving(call: Call) -> list[Encounter]:
 
 def _waited_for(call: Call) -> list[Backend]:
     """The backend that had the request, or those that it queued for."""
-    if call.route.task is None or call.awaits_engine:
+    if call.request.route.task is None or call.history.awaits_engine:
         return []
-    if call.backend is not None:
-        return [call.backend]
-    return call.pool.available() if call.queued_since is not None else []
+    if call.history.backend is not None:
+        return [call.history.backend]
+    return call.pool.available() if call.clock.has_queued else []
 
 
 class SilentHangUps:
@@ -60,7 +60,7 @@ class SilentHangUps:
             return
         [encounter] = encounters
         backend = encounter.backend
-        if encounter.at - max(backend.evidence.progress_at, call.started) < SHORTEST_WAIT:
+        if encounter.at - max(backend.evidence.progress_at, call.request.started) < SHORTEST_WAIT:
             return
         if (undecided := self._undecided[backend]) is None:
             undecided = self._undecided[backend] = deque(maxlen=MAX_UNDECIDED)

@@ -15,25 +15,29 @@ LOST = frozenset(
 
 
 def result_of(call: Call, fate: Fate) -> Result:
-    return Result(fate, call.id, call.key_name, "mid_answer" if _has_begun(call) else "before_output")
+    return Result(
+        fate, call.request.id, call.request.key_name, "mid_answer" if _has_begun(call) else "before_output"
+    )
 
 
 def fate_of(call: Call) -> Fate | None:
     """Of a request whose client stayed. Another Lifeline may yet save what this one could not."""
-    if call.outcome == "ok":
-        return Fate.SAVED if call.setbacks else None
-    if call.outcome.startswith("client_") or not call.may_wait:
+    if call.response.outcome == "ok":
+        return Fate.SAVED if call.history.failures else None
+    if call.response.outcome.startswith("client_") or not call.request.may_wait:
         return None
-    was_dropped = call.outcome == Code.SHUTTING_DOWN.label and (call.attempts or call.was_held)
-    if _has_begun(call) or failures_of(call) or was_dropped or call.outcome in LOST:
+    was_dropped = call.response.outcome == Code.SHUTTING_DOWN.label and (
+        call.history.attempts or call.clock.was_held
+    )
+    if _has_begun(call) or failures_of(call) or was_dropped or call.response.outcome in LOST:
         return Fate.LOST
-    return Fate.REFUSED if call.outcome in REFUSED else None
+    return Fate.REFUSED if call.response.outcome in REFUSED else None
 
 
 def failures_of(call: Call) -> list[Encounter]:
-    failed = (setback for setback in call.setbacks if setback.failure.kind not in _NO_DEATHS)
-    return [Encounter(setback.backend, setback.deaths_before, setback.at) for setback in failed]
+    deaths = (failed for failed in call.history.failures if failed.failure.kind not in _NO_DEATHS)
+    return [Encounter(failed.backend, failed.deaths_before, failed.at) for failed in deaths]
 
 
 def _has_begun(call: Call) -> bool:
-    return call.first_output_at is not None or call.status == HTTPStatus.SWITCHING_PROTOCOLS
+    return call.response.has_begun or call.response.status == HTTPStatus.SWITCHING_PROTOCOLS

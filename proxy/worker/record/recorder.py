@@ -1,25 +1,30 @@
-"""Turns what the request path reports into metrics and log lines."""
+"""Turns what the request path reports into metrics, log lines and spans."""
 
 import logging
 from functools import cache
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Counter, Histogram
 
 from proxy.apis.errors import Code
-from proxy.apis.failures import FailureKind
+from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.http import Request
 from proxy.apis.routes import MODELS
 from proxy.link.backend import Backend
 from proxy.link.counters import LATENCY_BUCKETS, RequestCounters
 from proxy.link.incidents import Encounter, Fate, Incidents, Result
+from proxy.policy.poison import Suspect, Verdict
 from proxy.runtime.logs import Logs
 from proxy.runtime.metrics import Metrics
-from proxy.worker.call import Call, FailedAttempt
-from proxy.worker.poison.strikes import Suspect, Verdict
+from proxy.worker.call import Call
+from proxy.worker.history import FailedAttempt
 from proxy.worker.record.hang_ups import SilentHangUps, encounters_on_leaving, left_an_outage
 from proxy.worker.record.outcomes import failures_of, fate_of, result_of
 from proxy.worker.stream import Method
+
+if TYPE_CHECKING:  # OpenTelemetry is an extra.
+    from proxy.worker.tracing.spans import Traces
 
 _ROUTINE_OUTCOMES = ("ok", "client_error", "client_closed")
 _FOUND_NO_ENGINE = {
@@ -27,8 +32,16 @@ _FOUND_NO_ENGINE = {
 }
 
 
-class RequestRecorder:
-    def __init__(self, metrics: Metrics, counters: RequestCounters, incidents: Incidents, logs: Logs) -> None:
+class Recorder:
+    def __init__(
+        self,
+        metrics: Metrics,
+        counters: RequestCounters,
+        incidents: Incidents,
+        logs: Logs,
+        tracer: "Traces | None",
+    ) -> None:
+        self._tracer = tracer
         self._incidents = incidents
         self._counters = counters
         self._duration = metrics.histogram(
@@ -56,44 +69,61 @@ class RequestRecorder:
         self._series = cache(self._find_series)  # Finding one costs more than using it.
         self._silent_hang_ups = SilentHangUps(self._count_giving_up)
 
+    def began(self, call: Call) -> None:
+        if self._tracer is not None:
+            self._tracer.begin_request(call, call.request.http.headers)
+
+    def attempt_began(self, call: Call, message: Request, method: Method | None) -> Request:
+        """Returns the message to send, which may carry a trace."""
+        return message if self._tracer is None else self._tracer.begin_attempt(call, message, method)
+
+    def attempt_ended(self, call: Call, backend: Backend, status: int, failure: Failure | None) -> None:
+        """Also for an attempt that found no connection, and so never began."""
+        if self._tracer is not None:
+            self._tracer.end_attempt(call, backend, status, failure)
+
     def finished(self, call: Call) -> None:
-        route, outcome, seconds = call.route.label, call.outcome, monotonic() - call.started
-        caller = "lifeline" if call.is_hop else "client"
+        request, history, response = call.request, call.history, call.response
+        route, outcome, seconds = request.route.label, response.outcome, monotonic() - request.started
+        caller = "lifeline" if request.is_hop else "client"
         requests, duration = self._series(route, outcome, caller)
         requests.inc()
         duration.observe(seconds)
         line = {
-            "request_id": call.id,
+            "request_id": request.id,
             "route": route,
-            "status": call.status,
+            "status": response.status,
             "outcome": outcome,
-            "backend": call.backend and call.backend.name,
-            "attempts": call.attempts,
+            "backend": history.backend and history.backend.name,
+            "attempts": history.attempts,
             "seconds": _rounded(seconds),
         }
-        if call.client:
-            line["key"] = call.client.name
-        if call.first_output_at is not None and call.intent.stream and outcome != "client_error":
-            self._counters.first_token.labels(route, caller).observe(call.first_output_at - call.started)
-            line["first_token_seconds"] = _rounded(call.first_output_at - call.started)
+        if request.client:
+            line["key"] = request.client.name
+        if response.first_output_at is not None and request.intent.stream and outcome != "client_error":
+            first_token = response.first_output_at - request.started
+            self._counters.first_token.labels(route, caller).observe(first_token)
+            line["first_token_seconds"] = _rounded(first_token)
         if outcome == "client_closed":
             self._count_hang_up(call)
-        elif call.setbacks or outcome != "ok":
+        elif history.failures or outcome != "ok":
             self._count_trouble(call)
-        if call.is_hop and call.route is MODELS and outcome == "ok":  # Each gateway asks every few seconds.
+        if request.is_hop and request.route is MODELS and outcome == "ok":  # Each asks every few seconds.
             self._log.debug("request", **line)
         else:
             self._logs.show_request(line, is_routine=outcome in _ROUTINE_OUTCOMES)
+        if self._tracer is not None:
+            self._tracer.end_request(call)
 
-    def retried(self, call: Call, setback: FailedAttempt) -> None:
-        reason = setback.kind().value
+    def retried(self, call: Call, failed: FailedAttempt) -> None:
+        reason = failed.kind().value
         self._retries.labels(reason).inc()
         self._log.warning(
             "retrying",
-            request_id=call.id,
-            backend=setback.backend.name,
+            request_id=call.request.id,
+            backend=failed.backend.name,
             failure=reason,
-            detail=setback.failure.detail,
+            detail=failed.failure.detail,
         )
 
     def resumed(self, call: Call, method: str, outcome: str, detail: str, gap: float | None) -> None:
@@ -103,14 +133,16 @@ class RequestRecorder:
             self._resume_gap.observe(gap)
             extra["gap_seconds"] = round(gap, 3)
         level = logging.INFO if outcome == "ok" else logging.WARNING
-        self._log.log(level, "resume", request_id=call.id, method=str(method), outcome=outcome, **extra)
+        self._log.log(
+            level, "resume", request_id=call.request.id, method=str(method), outcome=outcome, **extra
+        )
 
-    def suspected(self, backend: Backend, suspect: Suspect) -> None:
+    def suspected(self, backend: Backend, suspect: Suspect[Backend]) -> None:
         self._incidents.note_suspect(
             backend, suspect.request_id, suspect.fingerprint, str(suspect.verdict), suspect.key_name
         )
 
-    def judged(self, suspect: Suspect) -> None:
+    def judged(self, suspect: Suspect[Backend]) -> None:
         self._verdicts.labels(suspect.verdict).inc()
         level = logging.ERROR if suspect.verdict is Verdict.QUARANTINED else logging.INFO
         named = {"request_id": suspect.request_id, "fingerprint": suspect.fingerprint}
@@ -122,17 +154,14 @@ class RequestRecorder:
         )
 
     def fell_back(self, call: Call, reason: str) -> None:
-        self._fallbacks.labels(call.model).inc()
-        self._log.warning("falling back", request_id=call.id, model=call.model, reason=reason)
-
-    def limited(self, backend: Backend, limit: int | None) -> None:
-        self._log.warning("concurrency limit", backend=backend.name, limit=limit)
+        self._fallbacks.labels(call.target.model).inc()
+        self._log.warning("falling back", request_id=call.request.id, model=call.target.model, reason=reason)
 
     def budget_spent(self) -> None:
         self._budget_spent.inc()
 
     def crashed(self, call: Call, error: Exception) -> None:
-        self._logs.show_internal_error(error, request_id=call.id)
+        self._logs.show_internal_error(error, request_id=call.request.id)
 
     def _find_series(self, route: str, outcome: str, caller: str) -> tuple[Counter, Histogram]:
         return self._counters.finished.labels(route, outcome, caller), self._duration.labels(route, caller)
@@ -146,23 +175,23 @@ class RequestRecorder:
         elif fate is Fate.LOST:
             self._counters.lost.labels(result.phase).inc()
         else:
-            self._counters.refused.labels(call.outcome).inc()
-        if call.is_hop:
+            self._counters.refused.labels(call.response.outcome).inc()
+        if call.request.is_hop:
             return  # Only its sender knows whether it was saved.
         self._incidents.count_request(result, failures_of(call))
-        if call.outcome in _FOUND_NO_ENGINE:
-            self._incidents.count_wait(result, call.pool.backends, call.started)
+        if call.response.outcome in _FOUND_NO_ENGINE:
+            self._incidents.count_wait(result, call.pool.backends, call.request.started)
 
     def _count_hang_up(self, call: Call) -> None:
-        if not call.may_wait:
+        if not call.request.may_wait:
             return
         if not left_an_outage(call):
             self._silent_hang_ups.note(call)
             return
         result = result_of(call, Fate.LOST)
         self._count_giving_up(result, failures_of(call) + encounters_on_leaving(call))
-        if call.was_held or call.turned_away:
-            self._incidents.count_wait(result, call.pool.backends, call.started)
+        if call.clock.was_held or call.history.turned_away:
+            self._incidents.count_wait(result, call.pool.backends, call.request.started)
 
     def _count_giving_up(self, result: Result, encounters: list[Encounter]) -> None:
         self._counters.lost.labels(result.phase).inc()

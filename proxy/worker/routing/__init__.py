@@ -1,1 +1,1 @@
-"""Which backends may take a request, and which of them should."""
+"""Which backends may take a request."""

@@ -11,14 +11,14 @@ from proxy.link.backend import Backend, Drain
 from proxy.link.fleet import Fleet
 from proxy.link.pool import Pool
 from proxy.policy.state import UP, State
-from proxy.worker.call import Call
+from proxy.worker.request import ClientRequest
 
 MAX_REMEMBERED = 100_000
 SEARCH_TIMEOUT = 5.0
 LONGEST_ID = 256
 
 
-class Keeper(Pool):
+class StoringEngine(Pool):
     """The one engine that has a response."""
 
     def __init__(self, backend: Backend) -> None:
@@ -61,38 +61,44 @@ class StoredResponses:
     def __init__(self, fleet: Fleet, client: EngineClient) -> None:
         self._fleet = fleet
         self._client = client
-        self._keepers: OrderedDict[str, Keeper] = OrderedDict()
-        self._by_engine: WeakValueDictionary[tuple[Backend, int], Keeper] = WeakValueDictionary()
+        self._engines: OrderedDict[str, StoringEngine] = OrderedDict()
+        self._by_engine: WeakValueDictionary[tuple[Backend, int], StoringEngine] = WeakValueDictionary()
 
-    def note(self, response_id: str, backend: Backend) -> Keeper:
-        keeper = self._by_engine.setdefault((backend, backend.deaths), Keeper(backend))
-        self._keepers[response_id] = keeper
-        self._keepers.move_to_end(response_id)
-        if len(self._keepers) > MAX_REMEMBERED:
-            self._keepers.popitem(last=False)
-        return keeper
+    def note(self, response_id: str, backend: Backend) -> StoringEngine:
+        engine = self._by_engine.setdefault((backend, backend.deaths), StoringEngine(backend))
+        self._engines[response_id] = engine
+        self._engines.move_to_end(response_id)
+        if len(self._engines) > MAX_REMEMBERED:
+            self._engines.popitem(last=False)
+        return engine
 
-    async def find(self, response_id: str, call: Call) -> Keeper | None:
+    async def find(self, response_id: str, request: ClientRequest) -> StoringEngine | None:
         """Another Lifeline may have carried the request that stored it, so the engines are asked too."""
-        if (keeper := self._keepers.get(response_id)) is None:
+        if (engine := self._engines.get(response_id)) is None:
             backends = [each for each in self._fleet.backends if each.state in UP]
-            return await self._search(backends, response_id, call) if len(self._fleet.backends) > 1 else None
-        if not keeper.has_left:
-            return keeper
+            return (
+                await self._search(backends, response_id, request) if len(self._fleet.backends) > 1 else None
+            )
+        if not engine.has_left:
+            return engine
         # Its engine may have been listed again, or under another name.
-        url = keeper.backends[0].url
+        url = engine.backends[0].url
         heirs = [
             each for each in self._fleet.backends if each.url == url and Drain.LEAVING not in each.drains
         ]
-        return await self._search(heirs, response_id, call) or keeper
+        return await self._search(heirs, response_id, request) or engine
 
-    async def _search(self, backends: list[Backend], response_id: str, call: Call) -> Keeper | None:
+    async def _search(
+        self, backends: list[Backend], response_id: str, request: ClientRequest
+    ) -> StoringEngine | None:
         # A path of dots alone would be shortened into another route.
         if len(response_id) > LONGEST_ID or not response_id.strip("."):
             return None
         found = None
         async with asyncio.TaskGroup() as group:
-            searches = [group.create_task(self._look_in(backend, response_id, call)) for backend in backends]
+            searches = [
+                group.create_task(self._look_in(backend, response_id, request)) for backend in backends
+            ]
             for search in asyncio.as_completed(searches):
                 if found := await search:
                     break
@@ -100,11 +106,11 @@ class StoredResponses:
                 task.cancel()
         return self.note(response_id, found) if found else None
 
-    async def _look_in(self, backend: Backend, response_id: str, call: Call) -> Backend | None:
+    async def _look_in(self, backend: Backend, response_id: str, request: ClientRequest) -> Backend | None:
         path = f"/v1/responses/{quote(response_id, safe='')}"
         try:
             reply = await self._client.ask_as(
-                call.authorization_for(backend), backend, path, SEARCH_TIMEOUT, None
+                request.authorization_for(backend), backend, path, SEARCH_TIMEOUT, None
             )
         except NoReplyError:
             return None

@@ -14,7 +14,8 @@ from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.http import Request
 from proxy.link.backend import Backend
 from proxy.link.incidents import Fate
-from proxy.worker.call import Call, FailedAttempt
+from proxy.worker.call import Call
+from proxy.worker.history import FailedAttempt
 from proxy.worker.record.outcomes import fate_of
 from proxy.worker.tracing.export import TraceExport
 
@@ -36,14 +37,14 @@ class Traces:
         self._open: dict[int, _Open] = {}  # By the id of the Call.
 
     def begin_request(self, call: Call, headers: Mapping[str, str]) -> None:
-        if call.is_hop and headers.get("user-agent", "").startswith("lifeline/"):
+        if call.request.is_hop and headers.get("user-agent", "").startswith("lifeline/"):
             return  # A gateway's probe.
         carrier: dict[str, str] = {}
         for name, value in headers.items():
             name = name.lower()
             carrier[name] = f"{carrier[name]},{value}" if name in carrier else value
         caller = get_current_span(self._propagator.extract(carrier, Context()))
-        name = f"{call.request.method if _is_known(call.request.method) else 'HTTP'} {call.route.label}"
+        name = f"{_method(call, unknown='HTTP')} {call.request.route.label}"
         span = self._tracer.start_span(name, set_span_in_context(caller, Context()), SpanKind.SERVER)
         self._open[id(call)] = _Open(span)
 
@@ -54,7 +55,7 @@ class Traces:
             spans.attempt = self._tracer.start_span(
                 "attempt", set_span_in_context(spans.request, Context()), SpanKind.CLIENT
             )
-            spans.attempt.set_attribute("lifeline.attempt", call.attempts)
+            spans.attempt.set_attribute("lifeline.attempt", call.history.attempts)
             if resume_method is not None:
                 spans.attempt.set_attribute("lifeline.resume_method", str(resume_method))
         own: dict[str, str] = {}
@@ -94,25 +95,27 @@ class Traces:
             span,
             {
                 "http.request.method": _method(call),
-                "http.route": call.route.label,
-                "http.response.status_code": call.status or None,
+                "http.route": call.request.route.label,
+                "http.response.status_code": call.response.status or None,
                 # Until an engine has served it, a model's name is only the client's text.
-                "gen_ai.request.model": call.model if call.outcome == "ok" and call.route.task else None,
-                "lifeline.request_id": call.id,
-                "lifeline.outcome": call.outcome,
-                "lifeline.attempts": call.attempts,
-                "lifeline.backend": call.backend.name if call.backend else None,
-                "lifeline.stream": call.intent.stream,
-                "lifeline.held": call.was_held,
-                "lifeline.key": call.key_name,
+                "gen_ai.request.model": call.target.model
+                if call.response.outcome == "ok" and call.request.route.task
+                else None,
+                "lifeline.request_id": call.request.id,
+                "lifeline.outcome": call.response.outcome,
+                "lifeline.attempts": call.history.attempts,
+                "lifeline.backend": call.history.backend.name if call.history.backend else None,
+                "lifeline.stream": call.request.intent.stream,
+                "lifeline.held": call.clock.was_held,
+                "lifeline.key": call.request.key_name,
             },
         )
-        if call.first_output_at is not None:
-            span.add_event("first output", timestamp=_wall_time(call.first_output_at))
-        for setback in call.setbacks:
-            span.add_event("attempt failed", _in_hindsight(setback), _wall_time(setback.at))
-        if call.outcome in _SERVER_ERRORS or fate_of(call) is Fate.LOST:
-            span.set_attribute("error.type", call.outcome)
+        if call.response.first_output_at is not None:
+            span.add_event("first output", timestamp=_wall_time(call.response.first_output_at))
+        for failed in call.history.failures:
+            span.add_event("attempt failed", _in_hindsight(failed), _wall_time(failed.at))
+        if call.response.outcome in _SERVER_ERRORS or fate_of(call) is Fate.LOST:
+            span.set_attribute("error.type", call.response.outcome)
             span.set_status(StatusCode.ERROR)
         span.end()
 
@@ -125,10 +128,10 @@ def _with_headers(lines: bytes, own: dict[str, str]) -> bytes:
     return b"\r\n".join([*kept, *(f"{name}: {value}".encode() for name, value in own.items()), b""])
 
 
-def _in_hindsight(setback: FailedAttempt) -> _Attributes:
-    backend, kind = setback.backend, setback.kind()
+def _in_hindsight(failed: FailedAttempt) -> _Attributes:
+    backend, kind = failed.backend, failed.kind()
     found: _Attributes = {"lifeline.backend": backend.name, **_why(kind)}
-    is_latest_death = backend.deaths == setback.deaths_before + 1
+    is_latest_death = backend.deaths == failed.deaths_before + 1
     if is_latest_death and backend.incident and kind in (FailureKind.DEAD, FailureKind.STALLED):
         found["lifeline.incident"] = backend.incident
     return found
@@ -142,12 +145,9 @@ def _set(span: Span, attributes: Mapping[str, str | int | bool | None]) -> None:
     span.set_attributes({name: value for name, value in attributes.items() if value is not None})
 
 
-def _is_known(method: str) -> bool:
-    return method in HTTPMethod.__members__
-
-
-def _method(call: Call) -> str:
-    return call.request.method if _is_known(call.request.method) else "_OTHER"
+def _method(call: Call, unknown: str = "_OTHER") -> str:
+    method = call.request.message.method
+    return method if method in HTTPMethod.__members__ else unknown
 
 
 def _wall_time(moment: float) -> int:

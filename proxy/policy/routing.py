@@ -1,4 +1,4 @@
-"""Chooses among backends that are equally fit for a request. No I/O."""
+"""Chooses among backends that are equally fit for a request."""
 
 import math
 from collections import OrderedDict
@@ -6,68 +6,84 @@ from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
 from operator import attrgetter
-from weakref import ref
+from typing import Generic, Protocol, TypeVar
+from weakref import WeakKeyDictionary, ref
 
 from proxy.apis.conversation import Conversation
 from proxy.config.routing import RoutingSettings
-from proxy.link.backend import Backend
-from proxy.link.per_backend import PerBackend
 
 COLDEST = 0.1  # The share of its weight that a returning engine begins with.
 ALWAYS_ROOM_FOR = 4  # So few requests load no engine, however idle the others are.
 MAX_REMEMBERED = 50_000
 # A conversation that was displaced goes back to its own replica after this long, so that Lifelines agree.
-LONGEST_EXILE = 300.0
+LONGEST_DISPLACEMENT = 300.0
 _BITS = 2**64 - 1
 _SERVING_SINCE = attrgetter("serving_since")
 
-Loads = dict[Backend, int]
-_Weights = dict[Backend, float]
+
+class Replica(Protocol):
+    """What is asked of a backend."""
+
+    @property
+    def identity(self) -> str: ...
+    @property
+    def weight(self) -> float: ...
+    @property
+    def deaths(self) -> int: ...
+    @property
+    def serving_since(self) -> float: ...
+
+
+B = TypeVar("B", bound=Replica)
 
 
 @dataclass(slots=True)
-class Place:
+class Placement(Generic[B]):
     """Where a conversation's cache is."""
 
-    backend: ref[Backend]
+    backend: ref[B]
     deaths: int
-    exiled_at: float | None  # Set if that is not where its hash points.
+    displaced_at: float | None  # Set if that is not where its hash points.
 
 
-class Balancer:
+class Balancer(Generic[B]):
     def __init__(self) -> None:
-        self._places: OrderedDict[int, Place] = OrderedDict()
-        self._credit = PerBackend(float)
+        self._places: OrderedDict[int, Placement[B]] = OrderedDict()
+        self._credit: WeakKeyDictionary[B, float] = WeakKeyDictionary()
 
-    def recall(self, conversation: Conversation) -> Place | None:
+    def recall(self, conversation: Conversation) -> Placement[B] | None:
         """A place is given out once, so that a flood of requests cannot all claim to be the next turn."""
         for mark in conversation.earlier:
             if place := self._places.pop(mark, None):
                 return place
         return None
 
-    def remember(self, conversation: Conversation, place: Place) -> None:
+    def remember(self, conversation: Conversation, place: Placement[B]) -> None:
         if conversation.mark is not None:
             self._places[conversation.mark] = place
             if len(self._places) > MAX_REMEMBERED:
                 self._places.popitem(last=False)
 
-    def by_turns(self, loads: Loads, settings: RoutingSettings, now: float) -> Backend:
+    def by_turns(self, loads: dict[B, int], settings: RoutingSettings, now: float) -> B:
         weights = _weights(loads, settings.warm_up, now)
         if settings.policy != "round_robin":
             least = min(load / weights[backend] for backend, load in loads.items())
             weights = {each: weight for each, weight in weights.items() if loads[each] / weight == least}
         # Smooth weighted round robin: each earns its weight, and the richest pays for all.
         for backend, weight in weights.items():
-            self._credit[backend] += weight
+            self._credit[backend] = self._credit.get(backend, 0.0) + weight
         chosen = max(weights, key=self._credit.__getitem__)
         self._credit[chosen] -= sum(weights.values())
         return chosen
 
 
 def by_conversation(
-    conversation: Conversation, place: Place | None, loads: Loads, settings: RoutingSettings, now: float
-) -> tuple[Backend, Place]:
+    conversation: Conversation,
+    place: Placement[B] | None,
+    loads: dict[B, int],
+    settings: RoutingSettings,
+    now: float,
+) -> tuple[B, Placement[B]]:
     """Rendezvous hashing with bounded loads."""
     weights = _weights(loads, settings.warm_up, now)
     per_weight = settings.load_factor * (sum(loads.values()) + 1) / sum(weights.values())
@@ -75,22 +91,22 @@ def by_conversation(
         # Leaving costs a whole prefill, so a conversation sits out the swings that chance alone brings.
         bound = _bound(last, weights[last], per_weight)
         has_room = loads[last] < bound + 2 * math.sqrt(bound)
-        if has_room and (place.exiled_at is None or now - place.exiled_at < LONGEST_EXILE):
+        if has_room and (place.displaced_at is None or now - place.displaced_at < LONGEST_DISPLACEMENT):
             return last, place
     key = _scramble(conversation.opening)  # The checksums of similar texts are not independent.
     distances = {each: _distance(key, each.identity) / weight for each, weight in weights.items()}
     ranked = sorted(distances, key=distances.__getitem__)
     for backend in ranked:
         if loads[backend] < _bound(backend, weights[backend], per_weight):
-            return backend, Place(ref(backend), backend.deaths, None if backend is ranked[0] else now)
-    return ranked[0], Place(ref(ranked[0]), ranked[0].deaths, None)
+            return backend, Placement(ref(backend), backend.deaths, None if backend is ranked[0] else now)
+    return ranked[0], Placement(ref(ranked[0]), ranked[0].deaths, None)
 
 
-def _bound(backend: Backend, weight: float, per_weight: float) -> float:
+def _bound(backend: Replica, weight: float, per_weight: float) -> float:
     return max(math.ceil(per_weight * weight), ALWAYS_ROOM_FOR * weight / backend.weight)
 
 
-def _weights(loads: Loads, warm_up: float, now: float) -> _Weights:
+def _weights(loads: dict[B, int], warm_up: float, now: float) -> dict[B, float]:
     """Engines that began together have no one to lean on, and do not warm up."""
     weights, first = {}, None
     for backend in loads:

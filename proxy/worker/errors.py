@@ -9,7 +9,8 @@ from proxy.apis.hop import Report
 from proxy.link.backend import Backend
 from proxy.link.pool import Pool
 from proxy.policy.state import UP, State
-from proxy.worker.call import Call, FailedAttempt
+from proxy.worker.call import Call
+from proxy.worker.history import FailedAttempt
 
 DEFAULT_WAIT = 10.0
 _OF_USE_TO_A_HOP = (Code.OVERLOADED, Code.REQUEST_QUARANTINED)  # With each 5xx. The rest are the client's.
@@ -32,9 +33,9 @@ def nowhere_to_go(call: Call) -> ProxyError:
     pool = call.pool
     if pool.has_failed():
         return _all_failed(pool)
-    if call.setbacks:
-        which = " that could go on with it" if not call.unfit.isdisjoint(pool.ready()) else ""
-        return after_setback(call, f"No replica{which} was ready in time.")
+    if call.history.failures:
+        which = " that could go on with it" if not call.history.unfit.isdisjoint(pool.ready()) else ""
+        return after_failure(call, f"No replica{which} was ready in time.")
     wait, advice = _advice(pool)
     if pool.is_recovering():
         found = _latest_finding([backend for backend in pool.backends if backend.is_recovering])
@@ -48,8 +49,8 @@ def nowhere_to_go(call: Call) -> ProxyError:
     return found.error(Code.NO_HEALTHY_BACKEND, f"No backend is healthy{found.aside}. {advice}", wait)
 
 
-def after_setback(call: Call, why_no_retry: str) -> ProxyError:
-    last = call.setbacks[-1]
+def after_failure(call: Call, why_no_retry: str) -> ProxyError:
+    last = call.history.failures[-1]
     kind = last.kind()
     wait, advice = _advice(call.pool)
     found = _finding_behind(last)
@@ -61,7 +62,7 @@ def after_setback(call: Call, why_no_retry: str) -> ProxyError:
         code, what = Code.NO_HEALTHY_BACKEND, "The engine was drained under this request."
     elif kind is FailureKind.STALLED:
         code, what = Code.ENGINE_STALLED, f"The engine stopped making progress on this request{found.aside}."
-    elif kind is FailureKind.ERROR or (kind is not FailureKind.DEAD and last.was_acquitted):
+    elif kind is FailureKind.ERROR or (kind is not FailureKind.DEAD and last.engine_was_cleared):
         code, what = Code.ENGINE_ERROR, "The engine is alive but failed this request."
         advice = "The engine's log has the reason."
     else:
@@ -79,7 +80,7 @@ def fields_for_a_hop(call: Call, error: ProxyError, report: Report) -> dict[str,
     if error.code.status < 500 and error.code not in _OF_USE_TO_A_HOP:
         return {}
     restarting = report.restarting and call.pool.is_recovering()
-    return {"restarting": restarting, "reached": call.attempts > 0, "engine": report}
+    return {"restarting": restarting, "reached": call.history.attempts > 0, "engine": report}
 
 
 def _all_failed(pool: Pool) -> ProxyError:
@@ -90,14 +91,14 @@ def _all_failed(pool: Pool) -> ProxyError:
     return found.error(Code.ENGINE_FAILED, f"No engine can start{found.aside}. {advice}", None)
 
 
-def _finding_behind(setback: FailedAttempt) -> _Finding:
-    backend = setback.backend
-    if backend.deaths == setback.deaths_before:
+def _finding_behind(failed: FailedAttempt) -> _Finding:
+    backend = failed.backend
+    if backend.deaths == failed.deaths_before:
         # The log often names the cause before probes confirm the death and open its incident.
-        return _finding(backend, None) if setback.engine_died else _Finding()
+        return _finding(backend, None) if failed.engine_died else _Finding()
     if backend.state not in UP:
         return _finding(backend, backend.incident)
-    if relayed := setback.failure.relayed:
+    if relayed := failed.failure.relayed:
         return _reported(relayed.engine, relayed.incident)
     return _Finding(incident=backend.incident)
 

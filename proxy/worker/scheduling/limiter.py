@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from time import monotonic
 
+from structlog.typing import FilteringBoundLogger
+
 from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Fleet
 from proxy.link.per_backend import PerBackend
 from proxy.policy.evidence import Canary
 from proxy.policy.state import UP, State
-from proxy.worker.recorder import Recorder
 
 RAISE_EVERY = 2.0
 FAILURES_ALONE = 5  # With one request at a time, the descriptors have leaked, and only a restart frees them.
@@ -34,18 +35,15 @@ def is_out_of_descriptors(backend: Backend) -> bool:
 
 
 class ConcurrencyLimiter:
-    def __init__(self, fleet: Fleet, recorder: Recorder) -> None:
+    def __init__(self, fleet: Fleet, log: FilteringBoundLogger) -> None:
         self._fleet = fleet
-        self._recorder = recorder
+        self._log = log
         self._rooms = PerBackend(_Room)
         fleet.subscribe(self._on_change)
 
     def has_room(self, backend: Backend) -> bool:
         room = self._rooms[backend]
         return room.occupied < room.limit and room.occupied < (backend.max_concurrent or math.inf)
-
-    def with_room(self, backends: list[Backend]) -> list[Backend]:
-        return list(filter(self.has_room, backends))
 
     def loads(self, backends: list[Backend]) -> dict[Backend, int]:
         return {backend: self._rooms[backend].occupied for backend in backends}
@@ -93,7 +91,8 @@ class ConcurrencyLimiter:
         room.changed_at = monotonic()
         if limit != room.limit:
             room.limit = limit
-            self._recorder.limited(backend, None if limit == math.inf else int(limit))
+            shown = None if limit == math.inf else int(limit)
+            self._log.warning("concurrency limit", backend=backend.name, limit=shown)
             self._fleet.changed.fire()
 
     def _on_change(self, change: Change) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from proxy.apis.errors import Code, ProxyError
-from proxy.apis.failures import FailureKind
 from proxy.config import Live
 from proxy.link.backend import Backend
 from proxy.link.pool import Pool
@@ -20,25 +19,20 @@ class _Waiter:
     call: Call
     line: str
     woken: asyncio.Future[None]
-    seat: Backend | None = None
+    backend: Backend | None = None
     is_displaced: bool = False
 
 
 _Line = OrderedDict[_Waiter, None]  # Any of them can leave at no cost.
 
 
-def lost_its_engine(call: Call) -> bool:
-    """One that was only told "busy" has lost nothing, and must not get round the queue's bounds that way."""
-    return bool(call.turned_away) or any(each.failure.kind is not FailureKind.BUSY for each in call.setbacks)
-
-
 class Queue:
     def __init__(
-        self, live: Live, seat: Callable[[Call], Backend | None], unseat: Callable[[Backend], None]
+        self, live: Live, take_room: Callable[[Call], Backend | None], free_room: Callable[[Backend], None]
     ) -> None:
         self._live = live
-        self._seat = seat
-        self._unseat = unseat
+        self._take_room = take_room
+        self._free_room = free_room
         self._lines: dict[str, _Line] = {}  # The one whose turn is next comes first.
 
     def __len__(self) -> int:
@@ -49,8 +43,12 @@ class Queue:
         return not self._lines
 
     async def wait(self, call: Call, timeout: float) -> Backend | None:
-        """A backend on which the request has a seat. None if it is to look again. Raises ProxyError."""
-        line = _RESCUED if lost_its_engine(call) else call.line
+        """A backend on which the request has room. None if it is to look again. Raises ProxyError."""
+        line = (
+            _RESCUED
+            if call.history.lost_its_engine
+            else call.request.key_name or call.request.http.remote or "?"
+        )
         if line != _RESCUED:
             self._make_room(line)
         waiter = _Waiter(call, line, asyncio.get_running_loop().create_future())
@@ -58,30 +56,31 @@ class Queue:
         try:
             await asyncio.wait([waiter.woken], timeout=timeout)
         except asyncio.CancelledError:
-            if waiter.seat is not None:
-                self._unseat(waiter.seat)
+            if waiter.backend is not None:
+                self._free_room(waiter.backend)
             raise
         finally:
             if not waiter.woken.done():
                 self._wake(waiter)
         if waiter.is_displaced:
             raise _full()
-        return waiter.seat
+        return waiter.backend
 
     def admit(self, may_be_room: Callable[[], bool] = lambda: True) -> None:
-        """Call it whenever there may be room. Seats go out at once, so no newcomer can slip in between."""
-        while self._lines and may_be_room() and (waiter := self._seat_next()):
+        """Call it whenever there may be room. It is given out at once, so no newcomer can slip in."""
+        while self._lines and may_be_room() and (waiter := self._admit_next()):
             self._wake(waiter)
             if waiter.line in self._lines:
                 self._lines[waiter.line] = self._lines.pop(waiter.line)
 
-    def release_stranded(self) -> None:
-        """Those whose backends are no longer full but gone must be held, or fall back, instead."""
+    def review(self) -> None:
+        """After a change in the fleet. Those whose backends are not full but gone must be held instead."""
+        self.admit()
         available: dict[Pool, list[Backend]] = {}
         for waiter in list(self._in_turn()):
             if (pool := waiter.call.pool) not in available:
                 available[pool] = pool.available()
-            if waiter.call.unfit.issuperset(available[pool]):
+            if waiter.call.history.unfit.issuperset(available[pool]):
                 self._wake(waiter)
 
     def _in_turn(self) -> Iterator[_Waiter]:
@@ -90,15 +89,17 @@ class Queue:
             if name != _RESCUED:
                 yield from line
 
-    def _seat_next(self) -> _Waiter | None:
+    def _admit_next(self) -> _Waiter | None:
         full = set()
         for waiter in self._in_turn():
             if (pool := waiter.call.pool) in full:
                 continue
-            if seat := self._seat(waiter.call):
-                waiter.seat = seat
+            if backend := self._take_room(waiter.call):
+                waiter.backend = backend
                 return waiter
-            if not (waiter.call.unfit or waiter.call.setbacks or waiter.call.preferred):
+            if not (
+                waiter.call.history.unfit or waiter.call.history.failures or waiter.call.target.preferred
+            ):
                 full.add(pool)
         return None
 

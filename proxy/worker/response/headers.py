@@ -1,0 +1,23 @@
+"""The headers of an answer."""
+
+from multidict import CIMultiDict
+
+from proxy.apis.http import RawHeaders, end_to_end, header_text, without_address
+from proxy.apis.messages import MESSAGES
+from proxy.worker.history import History
+from proxy.worker.request import ClientRequest
+
+_SET_BY_LIFELINE = frozenset({b"x-request-id", b"x-lifeline-backend", b"x-lifeline-attempts"})
+
+
+def answer_headers(given: RawHeaders, request: ClientRequest, history: History) -> CIMultiDict[str]:
+    """`given` are the engine's, or those of an answer of Lifeline's own."""
+    out = CIMultiDict([(n.decode(), header_text(value)) for n, value in end_to_end(given, _SET_BY_LIFELINE)])
+    out["x-request-id"], out["x-lifeline-attempts"] = request.id, str(history.attempts)
+    if request.route.codec is MESSAGES:
+        out["request-id"] = request.id
+    if (backend := history.backend) is not None:
+        out["x-lifeline-backend"] = backend.name
+        if "location" in out:
+            out["Location"] = without_address(out["location"], backend.url)
+    return out

@@ -1,0 +1,178 @@
+"""Writes an answer to a client at the client's pace, and cuts off one that does not read."""
+
+import asyncio
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from aiohttp import web
+
+from proxy.apis.errors import Code
+from proxy.apis.http import CHUNK
+from proxy.runtime.sockets import WRITE_BUFFER, await_sent, has_unsent_bytes, unread_bytes
+from proxy.worker.response.buffers import Share
+
+READER_CHECK_INTERVAL = 0.5
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class Outbox:
+    def __init__(self, http: web.BaseRequest, memory: Share, send_timeout: float) -> None:
+        self.head: web.StreamResponse | None = None  # Set once the status can no longer change.
+        self.is_behind = False
+        self.why_cut: str | None = None  # As an outcome, if it was Lifeline that gave up on the client.
+        self._http = http
+        self._memory = memory
+        self._send_timeout = send_timeout
+        self._loop = http.task.get_loop()
+        self._direct: asyncio.Transport | None = None  # Set while nothing waits to be written.
+        self._is_chunked = self._is_finishing = False
+        self._pieces: deque[bytes] = deque()
+        self._queued = 0
+        self._writer: asyncio.Task[None] | None = None
+        self._throttle: Callable[[bool], None] | None = None
+        self._reader_check: asyncio.TimerHandle | None = None
+
+    def throttle_with(self, throttle: Callable[[bool], None] | None) -> None:
+        """`throttle(True)` is called when the client falls behind, and `throttle(False)` once it has read."""
+        self._throttle = throttle
+        if throttle is not None and self.is_behind:
+            throttle(True)
+
+    def set_head(self, head: web.StreamResponse) -> None:
+        """It goes out with the first write, or at the finish."""
+        self.head, self._is_chunked = head, head.chunked
+
+    def write(self, data: bytes) -> None:
+        transport = self._direct
+        if transport is not None and 0 < len(data) <= WRITE_BUFFER and not transport.is_closing():
+            # aiohttp's write is a coroutine, and waking a task for each token would double its cost.
+            transport.write(CHUNK % (len(data), data) if self._is_chunked else data)
+            if transport.get_write_buffer_size() <= WRITE_BUFFER:
+                return
+        elif self._http.method != "HEAD":
+            # A transport frees a write only when all of it is sent, and under TLS hides it from every count.
+            self._pieces.extend(data[at : at + WRITE_BUFFER] for at in range(0, len(data), WRITE_BUFFER))
+            self._queued += len(data)
+        if self._writer is None:
+            self._direct, self._writer = None, self._loop.create_task(self._write_queue())
+        self._count_unsent()
+
+    async def finish(self) -> web.StreamResponse:
+        """Returns once the kernel has all of the answer."""
+        head, http, self._is_finishing = self.head, self._http, True
+        assert head is not None
+        if self._writer is not None:
+            await self._writer
+        if http.transport is not None and not http.transport.is_closing():
+            self._watch_reader(monotonic(), None)
+            with suppress(ConnectionError):
+                await head.prepare(http)
+                await head.write_eof()
+        # Once closed, a transport would wait for ever to send the rest, or under TLS drop it after 30 s.
+        transport = http.transport
+        if transport and (transport.get_write_buffer_size() or http.secure) and has_unsent_bytes(transport):
+            self._set_behind(True)
+            self._count_unsent()
+            await await_sent(transport)
+        if isinstance(head, web.Response):
+            head.body = None  # aiohttp keeps the last response of an idle connection.
+        return head
+
+    def cut(self, why: str | None = None) -> None:
+        """Breaks the connection, so that a partial answer cannot pass for a whole one."""
+        self.why_cut = self.why_cut or why
+        self._pieces.clear()
+        self._queued = 0
+        if (transport := self._http.transport) is None:
+            return
+        # To an HTTP/1.0 client, an orderly close is the end of the body.
+        if (client := transport.get_extra_info("socket")) is not None:
+            with suppress(OSError):
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        transport.abort()
+
+    def crash(self, error: Exception) -> None:
+        """For a bug that the client cannot be told of."""
+        self._loop.call_exception_handler({"message": "writing failed", "exception": error})
+        self.cut(Code.INTERNAL_ERROR.label)
+
+    def close(self) -> None:
+        self._stop_watching_reader()
+        if self._writer is not None:
+            self._writer.cancel()
+
+    async def _write_queue(self) -> None:
+        """Sends the head and what is queued. Once the client has caught up, writes go out directly again."""
+        try:
+            assert self.head is not None
+            connection = await self.head.prepare(self._http)
+            assert connection is not None
+            while self._pieces or self._unsent() > WRITE_BUFFER:
+                self._count_unsent()
+                if self._pieces:
+                    self._queued -= len(self._pieces[0])
+                    await self.head.write(self._pieces.popleft())
+                await connection.drain()
+                if self.is_behind:
+                    self._memory.set_behind(True)
+            if self.is_behind:
+                self._memory.set_unsent(0)
+                self._set_behind(False)
+            self._direct = None if self._http.method == "HEAD" else self._http.transport
+        except ConnectionError:
+            self.cut()
+        except Exception as error:  # noqa: BLE001 - nothing else would end the request.
+            self.crash(error)
+        finally:
+            self._writer = None
+
+    def _unsent(self) -> int:
+        transport = self._http.transport
+        return self._queued + (transport.get_write_buffer_size() if transport else 0)
+
+    def _count_unsent(self) -> None:
+        if not self.is_behind and self._unsent() > WRITE_BUFFER:
+            self._set_behind(True)
+        if self.is_behind:
+            self._memory.set_unsent(self._unsent())
+
+    def _set_behind(self, behind: bool) -> None:
+        self.is_behind = behind
+        self._memory.set_behind(behind)
+        if behind:
+            self._watch_reader(monotonic(), None)
+        else:
+            self._stop_watching_reader()
+        if self._throttle is not None:
+            self._throttle(behind)
+
+    def _watch_reader(self, read_at: float, unread: int | None) -> None:
+        """The deadline of a wait for the client. It moves whenever the client reads."""
+        self._stop_watching_reader()
+        self._reader_check = self._loop.call_later(READER_CHECK_INTERVAL, self._check_reader, read_at, unread)
+
+    def _check_reader(self, read_at: float, unread_before: int | None) -> None:
+        try:
+            if (transport := self._http.transport) is None:
+                return
+            # A transport that has output left reports a hang-up only once that is sent.
+            if transport.is_closing() and not self._is_finishing:
+                self.cut()
+            elif (unread := self._queued + unread_bytes(transport)) != unread_before:
+                if unread_before is not None:
+                    self._memory.set_behind(True)
+                self._watch_reader(monotonic(), unread)
+            elif monotonic() - read_at < self._send_timeout:
+                self._watch_reader(read_at, unread)
+            else:
+                self.cut("client_stalled")
+        except Exception as error:  # noqa: BLE001 - the wait would have no deadline.
+            self.crash(error)
+
+    def _stop_watching_reader(self) -> None:
+        if self._reader_check is not None:
+            self._reader_check.cancel()

@@ -1,0 +1,244 @@
+"""What the client gets: a whole answer, or one that is passed on as it comes, or an error."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from aiohttp import HttpVersion11, web
+
+from proxy.apis import sse
+from proxy.apis.errors import Code, ProxyError
+from proxy.apis.failures import EngineError
+from proxy.apis.http import JSON, Answer, RawHeaders, header_value
+from proxy.config import Live
+from proxy.runtime.descriptors import Descriptors
+from proxy.runtime.sockets import WRITE_BUFFER
+from proxy.worker.access.cors import Cors
+from proxy.worker.access.ownership import split_before_suffix, without_suffix
+from proxy.worker.history import History
+from proxy.worker.request import ClientRequest
+from proxy.worker.response.buffers import Buffers, Share
+from proxy.worker.response.headers import answer_headers
+from proxy.worker.response.outbox import Outbox
+
+_EVENT_STREAM = [(b"Content-Type", b"text/event-stream; charset=utf-8"), (b"Cache-Control", b"no-cache")]
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseDeps:
+    live: Live
+    cors: Cors
+    buffers: Buffers
+    descriptors: Descriptors
+
+
+class Response:
+    def __init__(self, request: ClientRequest, history: History, deps: ResponseDeps) -> None:
+        self.first_output_at: float | None = None
+        self.is_complete = False  # All of the answer was handed to the client's connection.
+        self.memory = Share(deps.buffers, self._on_out_of_memory)
+        self.outbox = Outbox(request.http, self.memory, deps.live.settings.limits.send_timeout)
+        self._request = request
+        self._history = history
+        self._deps = deps
+        self._error: str | None = None  # As an outcome.
+        self._carries_events = self._is_finished = False
+        self._event_headers = _EVENT_STREAM
+        self._last_events = b""
+        self._unsure = b""  # It waits for the next write, which may end an owner's suffix.
+        self._wrote_at = request.started
+        self._keepalive: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[Any] | None = None  # The request's, while it can be interrupted.
+        self._interruption: Exception | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the client has some of the model's output. Keep-alives are none."""
+        return self.first_output_at is not None
+
+    @property
+    def status(self) -> int:
+        """Zero while it can still change."""
+        return 0 if self.outbox.head is None else self.outbox.head.status
+
+    @property
+    def outcome(self) -> str:
+        if known := self.outbox.why_cut or self._error:
+            return known
+        # SDKs hang up as soon as they read the last event.
+        return "client_closed" if not self.is_complete else "ok" if self.status < 400 else "client_error"
+
+    def expect_events(self, headers: RawHeaders | None = None) -> None:
+        """From now on, a long silence is filled with comments."""
+        if headers is not None:
+            self._event_headers = headers
+        if self._keepalive is None and not self._request.is_hop:
+            self._schedule_keepalive()
+
+    def note_output(self) -> None:
+        self.first_output_at = self.first_output_at or monotonic()
+
+    def begin(self, status: int, headers: RawHeaders) -> None:
+        """For an answer whose length is unknown."""
+        head = web.StreamResponse(
+            status=status, headers=answer_headers(headers, self._request, self._history)
+        )
+        if self._carries_events:
+            head.headers.setdefault("x-accel-buffering", "no")
+        if self._request.http.version >= HttpVersion11:
+            head.enable_chunked_encoding()
+        else:
+            head.force_close()
+        self._set_head(head, from_engine=headers is not _EVENT_STREAM)
+
+    def write(self, data: bytes) -> None:
+        if suffix := self._request.id_suffix:
+            data, self._unsure = split_before_suffix(self._unsure + data)
+            data = without_suffix(data, suffix)
+        self.outbox.write(data)
+
+    def write_events(self, events: bytes) -> None:
+        if not self._carries_events:
+            self._carries_events = True
+            self.begin(200, self._event_headers)
+        self._last_events, self._wrote_at = events[-WRITE_BUFFER:], monotonic()
+        (self.write if self._request.id_suffix else self.outbox.write)(events)
+
+    def upgrade(self, socket: web.WebSocketResponse) -> None:
+        socket.headers.extend(answer_headers([], self._request, self._history))
+        self._deps.cors.add_headers(self._request.http, socket.headers, from_engine=False)
+        self.outbox.set_head(socket)
+
+    def note_error(self, outcome: str) -> None:
+        """For one that the client has been told of in another way than by `fail`."""
+        self._error = outcome
+
+    def complete(self, answer: Answer | None = None) -> None:
+        """Without an answer, all of it has been written. Raises ProxyError."""
+        self.is_complete = True
+        if answer is None:
+            return
+        if not self.status:
+            self._send_whole(answer)
+        elif answer.status < 400:
+            raise ProxyError(Code.ENGINE_ERROR, "The engine answered a streamed request without a stream.")
+        else:
+            # Keep-alives have spent the status, so the engine's refusal goes out as an event.
+            message, self._error = EngineError.in_body(answer.body).message, "client_error"
+            fields = {
+                "message": message,
+                "param": None,
+                "code": answer.status,
+                "request_id": self._request.id,
+            }
+            self.write_events(
+                self._request.intent.codec.error_event(answer.status, fields, self._last_events)
+            )
+
+    def fail(self, error: ProxyError, fields: dict[str, Any]) -> None:
+        codec, status, self._error = self._request.intent.codec, error.code.status, error.code.label
+        if not self.status:
+            headers = [(name.encode(), value.encode()) for name, value in error.headers().items()]
+            self._send_whole(Answer(status, JSON + headers, codec.error_body(status, fields)))
+        elif self._carries_events:
+            self.write_events(codec.error_event(status, fields, self._last_events))
+        else:
+            self._cut_unless_closed()
+
+    async def finish(self) -> web.StreamResponse:
+        """Returns once the kernel has all of it."""
+        self._stop_keepalive()
+        self.memory.set_kept(0)
+        if self._unsure:
+            self.outbox.write(without_suffix(self._unsure, self._request.id_suffix))
+        head = await self.outbox.finish()
+        self._is_finished = True
+        return head
+
+    def close(self) -> None:
+        self._stop_keepalive()
+        self.outbox.close()
+        self.memory.close()
+        if self.status and not self._is_finished:
+            self._cut_unless_closed()
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Within it, `interrupt` raises an error in the request's task, wherever that is waiting."""
+        self._task = task = asyncio.current_task()
+        try:
+            yield
+        except asyncio.CancelledError:
+            if task is None or self._interruption is None or task.uncancel():
+                raise
+            if not (self.is_complete and isinstance(self._interruption, ProxyError)):
+                raise self._interruption from None
+        finally:
+            self._task = self._interruption = None
+
+    def interrupt(self, error: Exception) -> None:
+        if self._task is not None and self._interruption is None:
+            self._interruption = error
+            self._task.cancel()
+
+    def _send_whole(self, answer: Answer) -> None:
+        request, body = self._request, without_suffix(answer.body, self._request.id_suffix)
+        headers = answer_headers(answer.headers, request, self._history)
+        length = header_value(answer.headers, b"content-length") if request.http.method == "HEAD" else b""
+        headers["Content-Length"] = length.decode().strip() or str(len(body))
+        self.memory.set_kept(0)
+        if len(body) <= WRITE_BUFFER:
+            head = web.Response(status=answer.status, headers=headers, body=body)
+            self._set_head(head, from_engine=answer.from_engine)
+        else:
+            self._set_head(web.StreamResponse(status=answer.status, headers=headers), answer.from_engine)
+            self.outbox.write(body)
+
+    def _set_head(self, head: web.StreamResponse, from_engine: bool) -> None:
+        http = self._request.http
+        self._deps.cors.add_headers(http, head.headers, from_engine=from_engine)
+        # A busy connection is never idle, and would keep its place from those that wait for ever.
+        if not http.content.is_eof() or self._deps.descriptors.is_crowded:
+            head.force_close()
+        self.outbox.set_head(head)
+
+    def _cut_unless_closed(self) -> None:
+        head = self.outbox.head
+        if not (isinstance(head, web.WebSocketResponse) and head.closed):
+            self.outbox.cut()
+
+    def _on_out_of_memory(self) -> None:
+        if self.outbox.is_behind or self._task is None:
+            self.outbox.cut("client_stalled" if self.outbox.is_behind else Code.OVERLOADED.label)
+        else:
+            message = "Lifeline holds as many bytes of answers as it may (limits.max_total_answers)."
+            is_safe_to_repeat = self._request.intent.repeatable or not self._history.attempts
+            self.interrupt(ProxyError(Code.OVERLOADED, message, 1, is_safe_to_repeat))
+
+    def _schedule_keepalive(self) -> None:
+        delay = self._wrote_at + self._deps.live.settings.stream.keepalive - monotonic()
+        self._keepalive = asyncio.get_running_loop().call_later(max(delay, 0.001), self._on_keepalive_due)
+
+    def _on_keepalive_due(self) -> None:
+        try:
+            self._keep_alive()
+        except Exception as error:  # noqa: BLE001 - the request's task raises it.
+            self.interrupt(error)
+
+    def _keep_alive(self) -> None:
+        if self.status and not self._carries_events:
+            return
+        if self.outbox.is_behind:
+            self._wrote_at = monotonic()
+        elif monotonic() - self._wrote_at >= self._deps.live.settings.stream.keepalive:
+            last_events = self._last_events
+            self.write_events(sse.KEEPALIVE)
+            self._last_events = last_events
+        self._schedule_keepalive()
+
+    def _stop_keepalive(self) -> None:
+        if self._keepalive is not None:
+            self._keepalive.cancel()

@@ -1,0 +1,206 @@
+"""What follows an attempt: its answer stands, or the request is tried again, or it is given up."""
+
+import asyncio
+from time import monotonic
+from typing import NoReturn
+
+from proxy.apis.errors import Code
+from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.hop import Relayed
+from proxy.config import Live
+from proxy.engine.client import NoReplyError
+from proxy.link.backend import VERDICT_WAIT, Backend, Drain
+from proxy.policy.retry import RetryBudget, RetryFacts, blames_engine, reached_no_engine, why_not_to_retry
+from proxy.worker.attempt import Attempt, Outcome
+from proxy.worker.call import Call
+from proxy.worker.errors import after_failure
+from proxy.worker.history import FailedAttempt
+from proxy.worker.poison.detector import LOG_LAG, PoisonDetector
+from proxy.worker.record.recorder import Recorder
+from proxy.worker.routing.router import Router
+from proxy.worker.scheduling.limiter import is_out_of_descriptors
+from proxy.worker.scheduling.scheduler import Scheduler
+from proxy.worker.stream import Stream
+
+VALIDATION_TIME = 0.25  # A 400 this late did not come from the engine's checks: the request was running.
+DOUBT_PATIENCE = 30.0  # An engine that has aborted its work may be silent for seconds before it exits.
+FREE_RETRIES_WHEN_CROWDED = 16
+_LEFT = Failure(FailureKind.STALLED, "the client left")
+
+
+class Retrier:
+    def __init__(
+        self, live: Live, router: Router, scheduler: Scheduler, poison: PoisonDetector, recorder: Recorder
+    ) -> None:
+        self._live = live
+        self._router = router
+        self._scheduler = scheduler
+        self._poison = poison
+        self._recorder = recorder
+        self._budget = RetryBudget(live.settings.retry.budget_ratio, live.settings.retry.budget_per_second)
+
+    def note_request(self) -> None:
+        self._budget.deposit(monotonic())
+
+    async def review(self, call: Call, stream: Stream, attempt: Attempt) -> Outcome | None:
+        """The outcome if it stands, or None if the request is to be tried again. Raises ProxyError."""
+        backend, (failure, answer) = attempt.backend, attempt.outcome
+        if failure and failure.relayed:
+            await self._hear_sidecar(call, backend, failure.relayed)
+        if failure and (death := await _death_behind(call, attempt, failure)):
+            failure, answer = death, None
+        if stream.takes_blame(attempt.relay, backend, failure, answer.body if answer else None) or (
+            answer and answer.status > 400 and await self._router.belongs_elsewhere(call, backend, answer)
+        ):
+            call.history.withdraw_attempt()
+        elif failure is None or failure.kind is FailureKind.REJECTED:
+            self._accept(call, attempt)
+            return attempt.outcome
+        elif failed := self._charge(call, attempt, failure):
+            stream.note_break(attempt.relay)
+            await self._prepare_retry(call, stream, failed)
+        elif attempt.sent_at is not None:
+            call.history.withdraw_attempt()
+        return None
+
+    async def check_resumable(self, call: Call, stream: Stream) -> None:
+        """Raises ProxyError if the client has part of an answer that no engine can finish."""
+        if reason := _why_not_resumable(call, stream):
+            await _give_up(call, reason)
+
+    def may_move(self, call: Call, stream: Stream, backend: Backend) -> bool:
+        """Whether a request on a stalled or draining backend has somewhere better to go."""
+        request, unfit = call.request, call.history.unfit
+        others = [each for each in call.pool.ready() if each is not backend and each not in unfit]
+        if backend.drains.keys() == {Drain.RESTART} and request.may_wait:
+            others.append(backend)  # It is held, and goes on at the new engine.
+        if request.is_hop:
+            return False
+        if call.response.has_begun:
+            return any(map(stream.could_go_on_at, others))
+        return request.intent.repeatable and bool(others or self._scheduler.prefers_fallback(call, [backend]))
+
+    def note_no_reply(self, call: Call, backend: Backend, error: NoReplyError) -> None:
+        """The engine did not answer a question that had to come before the request."""
+        if not error.local:
+            backend.report(Failure(FailureKind.UNREACHABLE, f"a question {error}"))
+        call.history.note_turned_away(backend)
+
+    def note_hang_up(self, call: Call, attempt: Attempt) -> None:
+        if attempt.sent_at is not None:
+            self._poison.note_hang_up(call, attempt.failed_with(_LEFT))
+
+    def _accept(self, call: Call, attempt: Attempt) -> None:
+        failure, answer = attempt.outcome
+        if failure is not None and not attempt.relay.is_in_doubt:
+            call.response.note_error("client_error")
+        elif answer is None or answer.status < 400:
+            self._scheduler.note_success(attempt.slot)
+            self._poison.note_success(call)
+        if failure is not None:
+            attempt.pass_on_failure()
+
+    def _charge(self, call: Call, attempt: Attempt, failure: Failure) -> FailedAttempt | None:
+        """Tells those who keep count. None if the failure does not cost the request an attempt."""
+        backend, history, kind = attempt.backend, call.history, failure.kind
+        if blames_engine(failure) and backend.deaths == attempt.deaths_before:
+            backend.report(failure)
+        failed = attempt.failed_with(failure)
+        never_began = reached_no_engine(failure) or history.awaits_verdict_on(backend)
+        if attempt.sent_at is None or (never_began and not attempt.relay.has_output):
+            history.note_turned_away(backend)
+            return None
+        may_be_crowding = kind in (FailureKind.ERROR, FailureKind.CUT) and not attempt.events
+        if (
+            may_be_crowding
+            and call.request.intent.repeatable
+            and self._scheduler.limiter.explains_failure(backend, attempt.sent_at, attempt.slot.load)
+        ):
+            history.note_crowded_out()
+            if history.crowded_out <= FREE_RETRIES_WHEN_CROWDED and not call.request.is_hop:
+                self._recorder.retried(call, failed)
+                return None
+        call.note_failure(failed)
+        self._scheduler.note_failure(failed)
+        self._poison.note_failure(call, failed)
+        return failed
+
+    async def _prepare_retry(self, call: Call, stream: Stream, failed: FailedAttempt) -> None:
+        """Raises ProxyError if there is to be none."""
+        if reason := why_not_to_retry(_facts(call, stream), self._live.settings):
+            await _give_up(call, reason)
+        if failed.failure.kind is FailureKind.ERROR and not await self._may_afford(failed):
+            self._recorder.budget_spent()
+            await _give_up(call, "The retry budget is spent.")
+        self._recorder.retried(call, failed)
+        if call.history.attempts >= 2:
+            await failed.backend.await_verdict()
+
+    async def _may_afford(self, failed: FailedAttempt) -> bool:
+        if self._budget.withdraw(monotonic()):
+            return True
+        # An opaque 500 may be a death, or a want of descriptors. A rescue from those is free.
+        await failed.backend.await_verdict()
+        await asyncio.sleep(0 if failed.engine_died else failed.at + LOG_LAG - monotonic())
+        return failed.engine_died or is_out_of_descriptors(failed.backend)
+
+    async def _hear_sidecar(self, call: Call, backend: Backend, error: Relayed) -> None:
+        """The error came from another Lifeline, which knows more of its engine. Raises ProxyError."""
+        backend.report_sidecar(error.engine)
+        if error.code == Code.REQUEST_QUARANTINED.label:
+            raise self._poison.quarantine(call, error.cause, error.incident)
+        if error.restarting:
+            if error.engine.state == "ready" and backend in call.history.turned_away:
+                # The sidecar serves other models, so only asking again shows when this one is back.
+                await asyncio.sleep(self._live.settings.health.interval)
+            call.clock.note_recovery(monotonic())
+
+
+async def _death_behind(call: Call, attempt: Attempt, failure: Failure) -> Failure | None:
+    """A 400 is the client's own, and a doubtful answer whole, unless a probe shows the engine dead."""
+    backend, is_doubt = attempt.backend, attempt.relay.is_in_doubt
+    if failure.kind is not FailureKind.REJECTED or call.request.route.task is None:
+        return None
+    if not (backend.answers_canaries if is_doubt else backend.sidecar is None):  # A sidecar has asked.
+        return None
+    was_running = attempt.events > 0 or attempt.age > VALIDATION_TIME
+    patience = DOUBT_PATIENCE if is_doubt else VERDICT_WAIT
+    if await backend.rejection_was_death(failure, was_running=was_running, patience=patience):
+        return Failure(FailureKind.DEAD, failure.detail, failure.claims_death)
+    # Going to sleep aborts what runs.
+    return Failure(FailureKind.ABORTED, failure.detail) if is_doubt and backend.evidence.asleep else None
+
+
+def _facts(call: Call, stream: Stream) -> RetryFacts:
+    history = call.history
+    tried = {each.backend for each in history.failures}
+    queued = (
+        each for each in history.failures if each.failure.kind is FailureKind.BUSY and each.failure.relayed
+    )
+    return RetryFacts(
+        kind=history.failures[-1].failure.kind,
+        attempts=history.attempts,
+        free_attempts=history.free_attempts,
+        is_safe_to_repeat=call.is_safe_to_repeat,
+        is_hop=call.request.is_hop,
+        why_not_resumable=_why_not_resumable(call, stream),
+        has_untried_backend=not tried.issuperset(call.fit_backends()),
+        queued_in_sidecars=sum(each.age for each in queued),
+    )
+
+
+def _why_not_resumable(call: Call, stream: Stream) -> str | None:
+    if not call.response.has_begun:
+        return None
+    why = stream.why_it_cannot_go_on()
+    if call.history.unfit and call.history.unfit.issuperset(call.pool.backends):
+        why = "No engine here has a safe way to resume it."
+    return why and f"The answer is incomplete. {why}"
+
+
+async def _give_up(call: Call, reason: str) -> NoReturn:
+    # The verdict makes for a better message. Another Lifeline would rather know at once, unless this
+    # is its only way to learn of a death: /health stays good while one of several engines serves.
+    if not call.request.is_hop or len(call.pool.backends) > 1:
+        await call.history.failures[-1].backend.await_verdict()
+    raise after_failure(call, reason)

@@ -1,0 +1,192 @@
+"""Gives a request a slot on a backend. It is queued while they are all full, and held while there is none."""
+
+import asyncio
+from dataclasses import dataclass
+from time import monotonic
+
+from proxy.apis.errors import Code, ProxyError
+from proxy.apis.failures import FailureKind
+from proxy.config import Live
+from proxy.link.backend import Backend
+from proxy.link.fleet import Fleet
+from proxy.link.per_backend import PerBackend
+from proxy.policy.admission import queue_timeout
+from proxy.policy.health import is_stalled
+from proxy.policy.routing import Balancer, by_conversation
+from proxy.policy.state import State
+from proxy.worker.call import Call
+from proxy.worker.errors import nowhere_to_go
+from proxy.worker.history import FailedAttempt
+from proxy.worker.scheduling.limiter import ConcurrencyLimiter
+from proxy.worker.scheduling.outliers import OutlierDetector
+from proxy.worker.scheduling.pacer import Pacer, Permit
+from proxy.worker.scheduling.queue import Queue
+
+PAUSE_AFTER_REFUSAL = 0.05
+
+
+@dataclass(slots=True)
+class Slot:
+    """Room for one request on a backend."""
+
+    backend: Backend
+    load: int  # Of the backend, with this request.
+    permit: Permit | None = None  # Only a rescued request needs one.
+
+    def note_progress(self) -> None:
+        if self.permit is not None:
+            self.permit.release()
+
+
+class Scheduler:
+    def __init__(self, fleet: Fleet, limiter: ConcurrencyLimiter, live: Live) -> None:
+        self.held = 0
+        self.limiter = limiter
+        self.queue = Queue(live, self._take_room, self._free_room)
+        self._fleet = fleet
+        self._live = live
+        self._outliers = OutlierDetector(on_return=self.queue.admit)
+        self._balancer: Balancer[Backend] = Balancer()
+        self._pacers = PerBackend(lambda: Pacer(live.settings.retry.concurrent_rescues))
+        fleet.changed.watch(self.queue.review)
+
+    async def acquire(self, call: Call) -> Slot:
+        """The caller must `release` it. Raises ProxyError when the request may wait no longer."""
+        while True:
+            if call.target.fallback is not None and self.prefers_fallback(call, call.fit_backends()):
+                await self.hold(call)
+            elif backend := self._take_room(call) or await self._wait_for_room(call):
+                if not (call.history.failures or call.history.turned_away):
+                    return Slot(backend, self.limiter.load(backend))
+                if permit := await self._pace_rescue(call, backend):
+                    return Slot(backend, self.limiter.load(backend), permit)
+
+    def release(self, call: Call, slot: Slot) -> None:
+        conversation, placement = call.request.intent.conversation, call.target.placement
+        if conversation is not None and placement is not None:
+            self._balancer.remember(conversation, placement)
+        self._free_room(slot.backend)
+        slot.note_progress()
+
+    def note_success(self, slot: Slot) -> None:
+        self.limiter.note_success(slot.backend, slot.load)
+        self._outliers.note_success(slot.backend)
+
+    def note_failure(self, failed: FailedAttempt) -> None:
+        self._outliers.note_failure(failed)
+
+    def prefers_fallback(self, call: Call, backends: list[Backend]) -> bool:
+        """A stalled engine is a last resort, and a ready fallback model comes before it."""
+        now, health = monotonic(), self._live.settings.health
+        are_stalled = bool(backends) and all(is_stalled(each.evidence, now, health) for each in backends)
+        return are_stalled and call.can_fall_back
+
+    async def hold(self, call: Call) -> None:
+        """Waits for a change in the fleet. Raises ProxyError when the request may wait no longer."""
+        time_left = self._time_left_on_hold(call)
+        is_new = not (call.history.failures or call.clock.was_held)
+        if is_new and self.held >= self._live.settings.hold.max_requests:
+            message = "No engine is ready, and too many requests wait for one (hold.max_requests)."
+            raise ProxyError(Code.OVERLOADED, message, call.pool.expected_wait() or 1)
+        was_recovering = call.pool.is_recovering()
+        call.clock.begin_hold(monotonic())
+        call.history.note_hold()
+        self.held += 1
+        try:
+            await self._fleet.changed.wait(time_left)
+        finally:
+            self.held -= 1
+        call.clock.end_hold(monotonic(), was_recovering=was_recovering)
+        call.history.note_end_of_hold()
+
+    async def _wait_for_room(self, call: Call) -> Backend | None:
+        """None if the request is to look again."""
+        if not call.fit_backends():
+            await self.hold(call)
+            return None
+        timeout, setting = queue_timeout(self._live.settings, is_rescue=call.history.lost_its_engine)
+        if (time_left := call.clock.begin_queuing(monotonic(), timeout)) <= 0:
+            message = f"The engines had no room for {timeout:g} s ({setting}). Retry shortly."
+            raise ProxyError(Code.OVERLOADED, message, 1)
+        backend = await self.queue.wait(call, time_left)
+        call.clock.end_queuing(monotonic())
+        return backend
+
+    async def _pace_rescue(self, call: Call, backend: Backend) -> Permit | None:
+        """Without a permit, the request's room on the backend is freed again."""
+        permit = None
+        try:
+            if backend in call.history.turned_away:
+                self._time_left_on_hold(call)
+                await asyncio.sleep(PAUSE_AFTER_REFUSAL)
+            if backend.state is State.SUSPECT:
+                await backend.await_verdict()
+            permit = await self._pacers[backend].acquire(stream=call.request.intent.stream)
+            if backend not in call.pool.available():
+                permit.release()
+                permit = None
+        finally:
+            if permit is None:
+                self._free_room(backend)
+        return permit
+
+    def _time_left_on_hold(self, call: Call) -> float:
+        """Raises ProxyError if there is none."""
+        pool = call.pool
+        if refusal := pool.refusal():
+            raise refusal
+        time_left = call.clock.time_left_on_hold(
+            monotonic(),
+            self._live.settings,
+            is_recovering=pool.is_recovering(),
+            can_fall_back=call.can_fall_back,
+        )
+        if time_left <= 0 or pool.has_failed() or not call.request.may_wait:
+            raise nowhere_to_go(call)
+        return time_left
+
+    def _take_room(self, call: Call) -> Backend | None:
+        if not (candidates := self._candidates(call)):
+            return None
+        backend = candidates[0] if len(candidates) == 1 else self._choose(call, candidates)
+        self.limiter.enter(backend)
+        return backend
+
+    def _free_room(self, backend: Backend) -> None:
+        self.limiter.leave(backend)
+        if not self.queue.is_empty:
+            self.queue.admit(lambda: self.limiter.has_room(backend))
+
+    def _candidates(self, call: Call) -> list[Backend]:
+        fit, failures = call.fit_backends(), call.history.failures
+        if failures:
+            busy = {each.backend for each in failures if each.failure.kind is FailureKind.BUSY}
+            fit = [backend for backend in fit if backend not in busy] or fit
+        if call.request.is_preflight or not call.request.route.queues:
+            return fit
+        free = list(filter(self.limiter.has_room, fit))
+        # An engine that fails its work always has room. It is better to wait for one that does not.
+        if 0 < len(free) < len(fit) and self._all_fail(call, free) and not self._all_fail(call, fit):
+            return []
+        return free
+
+    def _all_fail(self, call: Call, backends: list[Backend]) -> bool:
+        failed = [each.backend for each in call.history.failures if each.backend.deaths == each.deaths_before]
+        now = monotonic()
+        return all(failed.count(each) > 1 or self._outliers.is_ejected(each, now) for each in backends)
+
+    def _choose(self, call: Call, candidates: list[Backend]) -> Backend:
+        now, history, outliers = monotonic(), call.history, self._outliers
+        if history.failures or history.turned_away or outliers.has_any(now):
+            failed = [each.backend for each in history.failures] + history.turned_away
+            doubts = {each: (failed.count(each), outliers.is_ejected(each, now)) for each in candidates}
+            fewest = min(doubts.values())
+            candidates = [each for each in candidates if doubts[each] == fewest]
+        loads = self.limiter.loads(candidates)
+        routing, conversation = self._live.settings.routing, call.request.intent.conversation
+        if routing.policy != "conversation" or conversation is None:
+            return self._balancer.by_turns(loads, routing, now)
+        last = call.target.placement or self._balancer.recall(conversation)
+        backend, placement = by_conversation(conversation, last, loads, routing, now)
+        call.target.note_placement(placement)
+        return backend
