@@ -1,20 +1,25 @@
-"""The retry budget, the pacing of rescues, and the clock of a hold."""
+"""The decisions on retries and waits."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import Failure, FailureKind
-from proxy.apis.http import Request
-from proxy.apis.intent import read_intent
 from proxy.apis.routes import RouteTable
 from proxy.config import Live, Settings
 from proxy.link.fleet import Fleet
-from proxy.policy.retry import RetryBudget
+from proxy.policy.admission import WaitClock
+from proxy.policy.outliers import Streak
+from proxy.policy.retry import RetryBudget, RetryFacts, why_not_to_retry
 from proxy.policy.state import State
-from proxy.worker import scheduler as picking
-from proxy.worker.call import Call, FailedAttempt
+from proxy.worker.call import Call
+from proxy.worker.history import FailedAttempt, History
+from proxy.worker.request import ClientRequest
+from proxy.worker.routing.target import Target
+from proxy.worker.scheduling import scheduler as scheduling
 from proxy.worker.scheduling.limiter import ConcurrencyLimiter
 from proxy.worker.scheduling.pacer import Pacer
 from tests.harness.waiting import eventually
@@ -37,10 +42,10 @@ def test_the_reserve_refills_but_does_not_pile_up():
     assert [retries(budget, now) for now in (100, 100.5, 1000)] == [10, 5, 10]
 
 
-async def test_a_rescue_waits_for_a_slot_and_a_slot_comes_back_once():
+async def test_a_rescue_waits_for_a_permit_and_a_permit_comes_back_once():
     pacer = Pacer(1)
-    first = await pacer.take_slot(stream=True)
-    second, third = (asyncio.create_task(pacer.take_slot(stream=True)) for _ in range(2))
+    first = await pacer.acquire(stream=True)
+    second, third = (asyncio.create_task(pacer.acquire(stream=True)) for _ in range(2))
     await asyncio.sleep(0)
     assert not second.done()
     first.release()
@@ -52,73 +57,139 @@ async def test_a_rescue_waits_for_a_slot_and_a_slot_comes_back_once():
     (await third).release()
 
 
-async def test_a_rescue_that_shows_no_output_gives_its_slot_up_by_itself():
+async def test_a_rescue_that_shows_no_output_gives_its_permit_up_by_itself():
     pacer = Pacer(1)
-    await pacer.take_slot(stream=False)
-    (await asyncio.wait_for(pacer.take_slot(stream=False), 5)).release()
+    await pacer.acquire(stream=False)
+    (await asyncio.wait_for(pacer.acquire(stream=False), 5)).release()
 
 
-class Hold:
-    """One request held at the default settings while its only engine restarts."""
+SETTINGS = Settings()
+BUSY, DEAD = FailureKind.BUSY, FailureKind.DEAD
+
+
+def left(clock, now, *, is_recovering=False, can_fall_back=False):
+    return clock.time_left_on_hold(now, SETTINGS, is_recovering=is_recovering, can_fall_back=can_fall_back)
+
+
+def test_the_grace_begins_where_the_restart_ends():
+    clock = WaitClock()
+    assert left(clock, 0, is_recovering=True) == SETTINGS.hold.timeout
+    clock.begin_hold(0)
+    clock.end_hold(60, was_recovering=True)
+    assert [left(clock, now) for now in (60, 69, 70)] == [10, 1, 0]
+
+
+def test_without_a_restart_a_request_gets_only_the_grace_and_less_if_it_has_a_fallback():
+    clock = WaitClock()
+    assert [left(clock, 100), left(clock, 104)] == [10, 6]
+    assert left(clock, 100, is_recovering=True, can_fall_back=True) == SETTINGS.routing.fallback_after
+    clock.restart()
+    assert left(clock, 200) == 10
+
+
+def test_the_queue_and_the_hold_do_not_use_up_each_others_time():
+    clock = WaitClock()
+    assert (left(clock, 0), clock.begin_queuing(0, 30)) == (10, 30)
+    clock.end_queuing(20)
+    assert left(clock, 20) == 10
+    clock.begin_hold(20)
+    clock.end_hold(25, was_recovering=False)
+    assert (left(clock, 25), clock.begin_queuing(25, 30)) == (5, 10)
+
+
+def test_a_backend_that_was_busy_is_passed_over_for_a_moment():
+    streak = Streak()
+    streak.note_failure(BUSY, deaths=0, sent_at=0, now=0)
+    assert streak.ejected_until(deaths=0) == 1
+
+
+def test_a_backend_that_keeps_failing_is_passed_over_for_longer_and_its_successor_is_not():
+    streak, spans = Streak(), []
+    for now in range(0, 900, 100):
+        streak.note_failure(FailureKind.ERROR, deaths=0, sent_at=now, now=now)
+        spans.append(max(streak.ejected_until(deaths=0) - now, 0))
+    assert spans == [0, 0, 1, 2, 4, 8, 16, 30, 30]
+    assert streak.ejected_until(deaths=1) < 0
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason"),
+    [
+        (RetryFacts(DEAD), None),
+        (RetryFacts(DEAD, is_safe_to_repeat=False), "side effects"),
+        (RetryFacts(DEAD, is_hop=True), "Its sender decides"),
+        (RetryFacts(DEAD, why_not_resumable="Resuming is off."), "Resuming is off."),
+        (RetryFacts(DEAD, attempts=SETTINGS.retry.max_attempts), "attempts failed"),
+        (RetryFacts(DEAD, attempts=SETTINGS.retry.max_attempts, free_attempts=1), None),
+        (RetryFacts(DEAD, has_untried_backend=False), None),
+        (RetryFacts(BUSY), None),
+        (RetryFacts(BUSY, has_untried_backend=False), "Every replica is busy"),
+        (RetryFacts(BUSY, queued_in_sidecars=SETTINGS.admission.queue_timeout), "waited long enough"),
+    ],
+)
+def test_a_request_is_tried_again_unless_there_is_a_reason(facts, reason):
+    why = why_not_to_retry(facts, SETTINGS)
+    assert why is None if reason is None else reason in why
+
+
+class Held:
+    """One request at the default settings, and a scheduler whose clock the test sets."""
 
     def __init__(self):
-        self.now = 0
-        self.fleet = Fleet()
+        self.now, self.fleet = 0, Fleet()
         self.backend = self.fleet.add("replica", "", supervised=True)
-        self.picker = picking.Scheduler(
-            self.fleet, ConcurrencyLimiter(self.fleet, recorder=None), Live(Settings()), lambda _: False
+        self.scheduler = scheduling.Scheduler(
+            self.fleet, ConcurrencyLimiter(self.fleet, None), Live(SETTINGS)
         )
-        route = RouteTable().match("/v1/completions")
-        self.call = Call("id", route, read_intent(route, "", b""), Request("POST", b"", b"", b""))
-        self.call.find_pool = lambda _: self.fleet
+        request = ClientRequest(make_mocked_request("POST", "/v1/completions"), RouteTable(), SETTINGS)
+        self.call = Call(request, Target(self.fleet, None), History(), SimpleNamespace(has_begun=False))
 
-    async def pick(self):
-        task = asyncio.create_task(self.picker.pick(self.call))
-        await eventually(lambda: self.picker.held or task.done())
+    async def acquire(self):
+        task = asyncio.create_task(self.scheduler.acquire(self.call))
+        await eventually(lambda: self.scheduler.held or task.done())
         return task
 
 
 @pytest.fixture
-def hold(monkeypatch):
-    hold = Hold()
-    monkeypatch.setattr(picking, "monotonic", lambda: hold.now)
-    return hold
+async def held(monkeypatch):
+    held = Held()
+    monkeypatch.setattr(scheduling, "monotonic", lambda: held.now)
+    return held
 
 
-async def test_a_request_that_was_refused_is_served_after_a_restart_longer_than_the_grace(hold):
-    hold.call.turned_away = [hold.backend]
-    task = await hold.pick()
-    hold.now = 60
-    hold.backend.move(State.READY, "up")
-    assert (await task)[0] is hold.backend
+async def test_a_request_that_was_refused_is_served_after_a_restart_longer_than_the_grace(held):
+    held.call.history.note_turned_away(held.backend)
+    task = await held.acquire()
+    held.now = 60
+    held.backend.move(State.READY, "up")
+    assert (await task).backend is held.backend
 
 
-async def test_a_backend_that_was_busy_is_shunned_for_a_moment(hold):
-    busy, other = hold.backend, hold.fleet.add("other", "")
+async def test_a_busy_backend_gets_no_request_until_its_moment_has_passed(held):
+    busy, other = held.backend, held.fleet.add("other", "")
     for backend in (busy, other):
         backend.move(State.READY, "up")
-    hold.picker.standing.note_setback(FailedAttempt(busy, Failure(FailureKind.BUSY, ""), 0, at=0))
+    held.scheduler.note_failure(FailedAttempt(busy, Failure(BUSY, ""), 0, at=0))
 
-    for now, expected in [(0.9, {other}), (1.1, {busy, other})]:
-        hold.now = now
-        picked = [(await hold.picker.pick(hold.call))[0] for _ in range(2)]
-        assert set(picked) == expected
-        for backend in picked:
-            hold.picker.leave(hold.call, backend)
+    for held.now, expected in [(0.9, {other}), (1.1, {busy, other})]:
+        slots = [await held.scheduler.acquire(held.call) for _ in range(2)]
+        assert {slot.backend for slot in slots} == expected
+        for slot in slots:
+            held.scheduler.release(held.call, slot)
 
 
-async def test_the_grace_begins_where_the_restart_ends(hold):
-    task = await hold.pick()
-    hold.now = 60
-    hold.backend.move(State.READY, "up")
+async def test_a_hold_ends_in_an_error_when_its_grace_does(held):
+    task = await held.acquire()
+    held.now = 60
+    held.backend.move(State.READY, "up")
     await task
-    hold.backend.move(State.SLEEPING, "paused")
-    hold.now = 69
-    task = await hold.pick()
+    held.backend.move(State.SLEEPING, "paused")
+    held.now = 69
+    task = await held.acquire()
     assert not task.done()
 
-    hold.now = 70
-    hold.fleet.changed.fire()
+    held.now = 70
+    held.fleet.changed.fire()
     with pytest.raises(ProxyError) as caught:
         await task
     assert caught.value.code is Code.NO_HEALTHY_BACKEND

@@ -19,8 +19,8 @@ PLACES = {
     "end": "proxy.worker.stream.relay:Relay.end",
     "record": "proxy.worker.stream.token_run:TokenRun.read",
     "unread": "proxy.link.lease:Lease.record_progress",
-    "keep-alive": "proxy.worker.response.response:Downstream._keep_alive",
-    "realtime": "proxy.worker.realtime:_Bridge._carry_down",
+    "keep-alive": "proxy.worker.response.response:Response._keep_alive",
+    "realtime": "proxy.worker.realtime:Realtime._carry_down",
 }
 
 

@@ -8,17 +8,14 @@ import random
 import re
 import zlib
 from contextlib import suppress
-from unittest.mock import Mock
 
-from aiohttp.http import HttpRequestParser
 from prometheus_client.parser import text_string_to_metric_families
-from proxy.apis.request_head import PlainHeads
 
 from proxy.apis import sse
 from proxy.apis.choices import CHOICES
 from proxy.apis.codec import EMBEDDINGS, OPAQUE, Meaning
 from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
-from proxy.apis.http import ResponseParser, end_to_end
+from proxy.apis.http import ResponseParser
 from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES, STORED_RESPONSES
 from proxy.control.engine_metrics import merge
@@ -104,19 +101,6 @@ def responses(data):
         assert (at_once.status, body) == (slowly.status, slow_body), "nor what it says"
     for name, value in at_once.headers if at_once.status else ():
         assert not re.search(rb"[\r\n\0]", name + value), "no header that is passed on can split an answer"
-
-
-def requests(data):
-    if (found := PlainHeads().read(data)) is None:
-        return
-    head, start, length = found
-    parser = HttpRequestParser(Mock(), Mock(), 2**21, max_line_size=2**16, max_field_size=2**16)
-    [(message, body)], is_upgrade, _ = parser.feed_data(data[:start] + b"x" * length)
-    assert (body.is_eof(), len(body.read_nowait()), is_upgrade) == (True, length, False), "aiohttp agrees"
-    assert (message.method, message.path.encode()) == (head.method, head.target), "on what is asked"
-    assert message.should_close != head.keep_alive, "and on what follows"
-    passed = b"".join(b"%s: %s\r\n" % each for each in end_to_end(message.raw_headers, frozenset()))
-    assert head.lines_without(frozenset()) == passed, "the engine gets the same headers"
 
 
 def tokens(data):
@@ -221,6 +205,4 @@ def metrics(data):
                 assert source is None or sample.labels["backend"] == source, "nor another engine's"
 
 
-PROPERTIES = {
-    each.__name__: each for each in (requests, events, tokens, responses, errors, logs, prompts, metrics)
-}
+PROPERTIES = {each.__name__: each for each in (events, tokens, responses, errors, logs, prompts, metrics)}

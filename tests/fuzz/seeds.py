@@ -10,17 +10,12 @@ ROOT = Path(__file__).parents[2]
 FINDINGS = Path(__file__).with_name("findings")
 MAX_LENGTH = 4096
 _SOURCES = {
-    "requests": "proxy/apis/*.py",
     "tokens": "proxy/apis/*.py",
     "events": "proxy/apis/*.py",
     "errors": "proxy/apis/*.py",
     "logs": "proxy/diagnose/*.py",
     "prompts": "proxy/diagnose/*.py",
 }
-_REQUESTS = (
-    b"POST /v1/completions?a=b HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\nAuthorization: Bearer b\r\n\r\n{}",
-    b"GET /v1/models HTTP/1.1\r\nhost: a:1\r\nConnection: close\r\nX-A: \r\nTE: trailers\r\n\r\n",
-)
 _TOKENS = b' a\r\\n\r~b\r\\u00e9\r\r","role":"a\r\xe6\xbc\xa2\r c'
 _RESPONSES = (
     b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2;a=b\r\n{}\r\n0\r\nLink: a\r\n\r\n",
@@ -46,7 +41,6 @@ def seeds(name):
     bodies = dict.fromkeys(body for each in captures for body in re.findall(rb"\{.*\}", each)[-2:])
     known = {
         "events": [each[-MAX_LENGTH:] for each in captures if b"data:" in each],
-        "requests": _REQUESTS,
         "tokens": [_TOKENS + b"\r" + each[-1000:] for each in captures if b"data:" in each][:8],
         "responses": _RESPONSES,
         "errors": [*bodies, _RELAYED],

@@ -4,7 +4,7 @@ import pytest
 
 from proxy.diagnose.diagnosis import Diagnosis, Scope
 from proxy.policy.evidence import Evidence
-from proxy.policy.poison import HEAD_START, Death, Manner, Strike, Suspect, accuse, is_enough
+from proxy.policy.poison import HEAD_START, Death, Manner, Strike, Suspect, is_enough
 
 
 def death(cause=None, scope=Scope.REPLICA, **known):
@@ -77,7 +77,7 @@ def test_in_a_group_only_the_last_to_arrive_is_accused_and_only_if_the_timing_fi
     follower = suspect(strike(1.01, first, 0), strike(lasted - HEAD_START, second, 10 + HEAD_START))
     newcomer = suspect(strike(0.1, second, 11))
 
-    accuse(second, [first, second])
+    second.accuse([first, second])
 
     assert follower.rivals is newcomer.rivals is None
     assert set(leader.rivals or ()) == ({follower, newcomer} if is_accused else set())
