@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import shutil
 import socket
@@ -9,8 +10,10 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
+from typer.testing import CliRunner
 
 from proxy import __version__
+from proxy.cli.main import app
 from tests.harness.processes import LIFELINE, Proxy
 from tests.harness.waiting import eventually
 from tests.supervise.support import chat, living, tree, unused_port
@@ -19,22 +22,26 @@ DEFAULT_ADMIN_PORT = 8081
 
 
 @pytest.fixture
-def lifeline(stage, tmp_path):
-    """Runs a command to its end, in a directory where f.yaml holds `file`."""
+def lifeline(tmp_path, monkeypatch):
+    """Runs a command that starts nothing, in this process and in a directory where f.yaml holds `file`."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.upper().startswith("LIFELINE_")]:
+        monkeypatch.delenv(name)
 
-    async def run(*arguments, file="", fork=True):
+    def run(*arguments, file=""):
         (tmp_path / "f.yaml").write_text(file)
-        child = stage.spawn([*LIFELINE, *map(str, arguments)], cwd=tmp_path, fork=fork)
-        return await child.await_exit(), child.output
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        return result.exit_code, result.output
 
     return run
 
 
-async def test_version(lifeline):
-    assert await lifeline("--version", fork=False) == (0, f"lifeline {__version__}\n")
+async def test_version(stage):
+    child = stage.spawn([*LIFELINE, "--version"])
+    assert (await child.await_exit(), child.output) == (0, f"lifeline {__version__}\n")
 
 
-async def test_check_accepts_a_good_file_and_shows_no_secret(lifeline):
+def test_check_accepts_a_good_file_and_shows_no_secret(lifeline):
     file = """
     health: {api_key: hunter2, stall_after: 1m}
     backends:
@@ -42,16 +49,16 @@ async def test_check_accepts_a_good_file_and_shows_no_secret(lifeline):
     - {command: TOKEN=hunter2 vllm serve m --api-key hunter2, env: {HF_TOKEN: hunter2}}
     """
     summary = "f.yaml is valid.\n  backend-0: http://gpu:8000\n  replica-1: runs vllm\n"
-    assert await lifeline("check", "-c", "f.yaml", file=file, fork=False) == (0, summary)
-    code, shown = await lifeline("check", "--show", "-c", "f.yaml", file=file)
+    assert lifeline("check", "-c", "f.yaml", file=file) == (0, summary)
+    code, shown = lifeline("check", "--show", "-c", "f.yaml", file=file)
     assert (code, json.loads(shown)["health"]["stall_after"]) == (0, 60)
     assert "hunter2" not in shown
 
 
 @pytest.mark.parametrize("command", ["check -c f.yaml", "serve -c f.yaml", "run -c f.yaml -- true"])
-async def test_a_wrong_file_gets_one_line(lifeline, command):
+def test_a_wrong_file_gets_one_line(lifeline, command):
     message = "f.yaml:2: hold.grase: unknown key. The nearest valid key is hold.grace"
-    assert await lifeline(*command.split(), file="hold:\n  grase: 1") == (2, f"lifeline: {message}\n")
+    assert lifeline(*command.split(), file="hold:\n  grase: 1") == (2, f"lifeline: {message}\n")
 
 
 @pytest.mark.parametrize(
@@ -62,16 +69,22 @@ async def test_a_wrong_file_gets_one_line(lifeline, command):
         ("backends: [{command: vllm serve m, url: 'localhost:8001'}]", "the command listens on 8000"),
     ],
 )
-async def test_check_refuses_backends_that_could_never_work(lifeline, file, reason):
-    code, output = await lifeline("check", "-c", "f.yaml", file=file)
+def test_check_refuses_backends_that_could_never_work(lifeline, file, reason):
+    code, output = lifeline("check", "-c", "f.yaml", file=file)
     assert code == 2
     assert reason in output
 
 
-async def test_serve_without_a_backend_says_how_to_give_one(lifeline):
-    code, output = await lifeline("serve")
+def test_serve_without_a_backend_says_how_to_give_one(lifeline):
+    code, output = lifeline("serve")
     assert code == 2
     assert "--backend URL" in output
+
+
+def test_an_unknown_fault_is_refused_with_the_names(lifeline):
+    code, output = lifeline("drill", "--fault", "kill")
+    assert code == 2
+    assert "Choose from kill-server, kill-core" in output
 
 
 async def test_serve_takes_flags_over_variables_over_the_file(stage):
@@ -83,13 +96,16 @@ async def test_serve_takes_flags_over_variables_over_the_file(stage):
 
 
 @pytest.mark.parametrize("flag", ["--port", "--admin-port"])
-async def test_a_chosen_port_that_is_taken_is_an_error_before_any_engine_starts(lifeline, flag):
+async def test_a_chosen_port_that_is_taken_is_an_error_before_any_engine_starts(stage, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        code, output = await lifeline("run", "--port", 0, "--admin-port", 0, flag, port, "--", "true")
-    assert code == 1
-    assert output.splitlines()[-1] == f"lifeline: cannot listen on 127.0.0.1:{port}: the port is in use"
-    assert "engine started" not in output
+        port = str(taken.getsockname()[1])
+        ports = "--port", "0", "--admin-port", "0", flag, port
+        child = stage.spawn([*LIFELINE, "run", *ports, "--", "true"], fork=True)
+        assert await child.await_exit() == 1
+    message = f"lifeline: cannot listen on 127.0.0.1:{port}: the port is in use"
+    assert child.output.splitlines()[-1] == message
+    assert "engine started" not in child.output
+    assert "draining" not in child.output
 
 
 async def test_the_default_admin_port_gives_way(stage):
@@ -159,11 +175,3 @@ async def test_the_demo_does_what_its_instructions_say(stage, monkeypatch):
     demo.process.terminate()
     assert await demo.await_exit() == 0
     assert not living(processes)
-
-
-async def test_an_engine_that_never_started_is_not_reported_as_draining(stage):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = str(taken.getsockname()[1])
-        child = stage.spawn([*LIFELINE, "run", "--port", port, "--admin-port", "0", "--", "true"], fork=True)
-        assert await child.await_exit() == 1
-    assert "draining" not in child.output

@@ -61,13 +61,14 @@ def test_a_wrong_value_is_blamed_on_the_source_that_set_it(refusal, monkeypatch)
         FILE.replace("\n", "\r\n"),
         codecs.BOM_UTF8 + FILE.encode(),
         FILE.encode("utf-16"),
+        FILE.encode("utf-32"),
         FILE.replace("  ", "\N{NO-BREAK SPACE}" * 2),
         f"---\n{FILE}---\n",
         f"{FILE}hold:\nadmin_port:\nlog:\n  level:\n",
         '{"port": 9000, "health": {"interval": 2}, "backends": "gpu:8000"}',
         "x-fast: &fast {interval: 2s}\nport: 9000\nhealth: {<<: *fast}\nbackends: {url: 'gpu:8000', name: }",
     ],
-    ids=["crlf", "bom", "utf-16", "no-break spaces", "markers", "empty keys", "json", "anchors"],
+    ids=["crlf", "bom", "utf-16", "utf-32", "no-break spaces", "markers", "empty keys", "json", "anchors"],
 )
 def test_the_same_file_saved_another_way_means_the_same(load, content):
     assert load(content).model_dump() == load(FILE).model_dump()

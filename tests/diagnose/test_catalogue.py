@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+import proxy.diagnose
 from proxy.config import ConfigError
 from proxy.diagnose.catalogue import load_catalogue
 from proxy.diagnose.diagnosis import Scope
@@ -12,6 +15,12 @@ ENTRY = "  title: ours\n  scope: replica\n  restart_helps: no\n  remedy: Call us
 def test_the_catalogue_holds_the_known_causes():
     assert set(catalogue()) == set(EXPECTED.values()) - {"none"}
     assert "none" not in catalogue()
+
+
+def test_the_built_in_file_means_the_same_when_it_is_given_as_ones_own():
+    """It is read another way, for speed."""
+    again = load_catalogue([Path(proxy.diagnose.__file__).with_name("causes.yaml")])
+    assert list(again.items()) == list(catalogue().items())
 
 
 def test_every_phrase_names_its_own_cause():

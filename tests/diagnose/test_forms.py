@@ -101,6 +101,24 @@ def test_a_log_cut_at_both_ends_around_its_evidence(file):
         assert name(read_bytes(text[start:end].encode())) == EXPECTED[file], (start, end)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_evidence_is_the_same_in_each_encoding(encoding):
+    """The last of these characters holds the byte of a newline in UTF-16."""
+    text = fatal(f"{ILLEGAL} in /café/海上")
+    assert read_bytes(text.encode(encoding)) == read_bytes(text.encode())
+
+
+def test_a_log_as_dockers_api_frames_it():
+    lines = [line.encode() + b"\n" for line in fatal(ILLEGAL).split("\n")]
+    framed = b"".join(b"\x02\0\0\0" + len(line).to_bytes(4) + line for line in lines)
+    assert read_bytes(framed) == read_bytes(b"".join(lines))
+
+
+def test_a_gzip_file_that_is_cut_in_its_data_gives_what_it_holds():
+    whole = gzip.compress(f"{fatal(ILLEGAL)}\n{random.Random(1).randbytes(5000).hex()}".encode())
+    assert name(read_bytes(whole[:-1000])) == "illegal_memory_access"
+
+
 def test_no_cut_makes_a_failure_of_a_healthy_log():
     """One of these logs holds a prompt that quotes a crash."""
     for text in (TEXTS["10.log"], TEXTS["22.log"]):

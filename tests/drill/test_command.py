@@ -80,9 +80,3 @@ async def test_an_engine_that_cannot_start_is_quoted(drill):
     assert await child.await_exit() == 2
     assert "replica-0 did not start" in child.output
     assert "[replica-0] no such model" in child.output
-
-
-async def test_an_unknown_fault_is_refused_with_the_names(drill):
-    child = drill("--fault", "kill")
-    assert await child.await_exit() == 2
-    assert "Choose from kill-server, kill-core" in child.output
