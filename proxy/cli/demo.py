@@ -9,7 +9,7 @@ import typer
 from proxy.config import Settings, load_settings
 from proxy.config.values import LOOPBACK
 from proxy.control.admin.guard import is_loopback
-from proxy.control.page.routes import add_demo_controls
+from proxy.control.page.demo import Demo
 from proxy.control.supervise.ports import reserve_port
 from proxy.link.backend import Change
 from proxy.root.lifeline import Lifeline
@@ -71,7 +71,8 @@ def _lasting_port() -> int:
 
 
 def begin_demo(lifeline: Lifeline) -> None:
-    add_demo_controls(lifeline.parts, lifeline.main.url)
+    control = lifeline.control
+    control.page.show_demo(Demo(control.replicas, control.worker, lifeline.main.url))
     _show_instructions_when_ready(lifeline)
 
 
@@ -80,14 +81,16 @@ def _show_instructions_when_ready(lifeline: Lifeline) -> None:
 
     def on_change(_: Change) -> None:
         nonlocal shown
-        fleet, supervisors = lifeline.parts.fleet, lifeline.parts.roster.supervisors
-        first = supervisors[0]
-        if not shown and first.driver.pid and len(fleet.ready()) == len(supervisors):
+        fleet, first = lifeline.link.fleet, next(iter(lifeline.control.replicas))
+        pid = first.supervisor and first.supervisor.driver.pid
+        if not shown and pid and fleet.ready() == fleet.backends:
             shown = True
             urls = {"url": lifeline.main.url, "admin": lifeline.admin.url, "engine": first.backend.url}
             is_remote = not is_loopback(lifeline.main.host)
-            reach = _OUT_OF_REACH if is_remote and lifeline.parts.live.credentials.admin_token is None else ""
+            reach = (
+                _OUT_OF_REACH if is_remote and lifeline.control.live.credentials.admin_token is None else ""
+            )
             with suppress(OSError):  # A closed pipe is no reason to stop serving.
-                typer.echo(_INSTRUCTIONS.format(pid=first.driver.pid, reach=reach, **urls))
+                typer.echo(_INSTRUCTIONS.format(pid=pid, reach=reach, **urls))
 
-    lifeline.parts.fleet.subscribe(on_change)
+    lifeline.link.fleet.subscribe(on_change)

@@ -182,7 +182,7 @@ operate.add_to(app)
 @contextmanager
 def _start_errors_as_messages() -> Iterator[None]:
     from proxy.config import ConfigError
-    from proxy.control.fleet.roster import StartupError
+    from proxy.control.fleet.replicas import StartupError
 
     with exit_on(ConfigError, Exit.USAGE), exit_on(StartupError, Exit.FAILED):
         yield

@@ -10,3 +10,6 @@ from proxy.config.settings import Settings
 class Live:
     settings: Settings
     credentials: Credentials = field(default_factory=Credentials)
+
+    def update(self, settings: Settings, credentials: Credentials) -> None:
+        self.settings, self.credentials = settings, credentials

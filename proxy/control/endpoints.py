@@ -1,32 +1,42 @@
 """The paths that Lifeline answers itself, on both ports."""
 
-from collections.abc import Callable
+import asyncio
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from proxy.config import Live
-from proxy.control.engine_metrics import EngineMetrics
-from proxy.engine.client import HOP_HEADER
+from proxy.control.sidecar import Sidecar
+from proxy.engine.client import HOP_HEADER, EngineClient, NoReplyError
+from proxy.engine.metrics import merge
+from proxy.link.backend import Backend
 from proxy.link.fleet import Fleet
 from proxy.link.worker import Worker
+from proxy.policy.state import UP
 from proxy.runtime.metrics import Metrics
 
 PATHS = ("/metrics", "/livez", "/readyz", "/health", "/livez/engine")
+SCRAPE_TIMEOUT = 2.0
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Endpoints:
     def __init__(
-        self, live: Live, fleet: Fleet, worker: Worker, metrics: Metrics, engine_metrics: EngineMetrics
+        self,
+        live: Live,
+        fleet: Fleet,
+        worker: Worker,
+        metrics: Metrics,
+        client: EngineClient,
+        sidecar: Sidecar | None,
     ) -> None:
-        self.engine_may_live: Callable[[], bool] | None = None  # Only a sidecar can say.
         self._fleet = fleet
         self._live = live
         self._worker = worker
         self._metrics = metrics
-        self._engine_metrics = engine_metrics
+        self._client = client
+        self._sidecar = sidecar
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path not in PATHS:
@@ -36,7 +46,7 @@ class Endpoints:
                 {"detail": "Method Not Allowed"}, status=405, headers={"Allow": "GET, HEAD"}
             )
         if request.path == "/metrics":
-            engines = await self._engine_metrics.render(request.headers.get("authorization"))
+            engines = await self._scrape_engines(request.headers.get("authorization"))
             return web.Response(body=self._metrics.render() + engines, headers={"Content-Type": _EXPOSITION})
         if request.path == "/livez":
             return web.json_response({"status": "ok"})
@@ -60,11 +70,29 @@ class Endpoints:
         if HOP_HEADER in request.headers:
             return bool(fleet.available())
         # A sidecar's Service has other pods, so the pod leaves it at the first doubt.
-        return bool(fleet.ready()) if self.engine_may_live else fleet.is_serving()
+        return bool(fleet.ready()) if self._sidecar else fleet.is_serving()
 
     def _answer_for_engine(self) -> web.Response:
-        if self.engine_may_live is None:
+        if self._sidecar is None:
             return web.json_response({"detail": "Only a sidecar answers this. Set sidecar.dir."}, status=404)
-        if self.engine_may_live():
+        if self._sidecar.engine_may_live():
             return web.json_response({"status": "ok"})
         return web.json_response({"status": "unavailable"}, status=503)
+
+    async def _scrape_engines(self, authorization: str | None) -> bytes:
+        """Their own series, so that dashboards made for vLLM keep working. The probe key is never lent."""
+        if authorization and not (authorization.isascii() and authorization.isprintable()):
+            authorization = None
+        several = len(self._fleet.backends) > 1
+
+        async def scrape(backend: Backend) -> tuple[str | None, str]:
+            try:
+                reply = await self._client.ask_as(authorization, backend, "/metrics", SCRAPE_TIMEOUT, None)
+            except NoReplyError:
+                return None, ""
+            text = reply.body.decode(errors="replace") if reply.status == 200 else ""
+            return backend.name if several else None, text
+
+        # Several engines that others start are scraped directly, and would be counted twice.
+        sources = [b for b in self._fleet.backends if b.state in UP and (b.supervised or not several)]
+        return merge(await asyncio.gather(*map(scrape, sources)))

@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from proxy.config import ConfigError, Live, Settings
 from proxy.config.credentials import Credentials, files_behind, load_credentials, without_revoked_keys
-from proxy.control.fleet.reconciler import check_new_commands
-from proxy.control.supervise.preflight import check_settings, command_warnings, vllm_files
+from proxy.control.admin.shapes import Reloaded, RestartOrder, now
+from proxy.control.fleet.rollout import Rollout
+from proxy.control.supervise.preflight import check_new_commands, check_settings, command_warnings, vllm_files
 from proxy.runtime.isolation import notify
 from proxy.runtime.logs import Logs
 from proxy.runtime.metrics import Metrics
@@ -34,37 +36,41 @@ class SettingsSource:
     first: Settings  # What it gave at the start.
 
 
-@dataclass(frozen=True, slots=True)
-class Reload:
-    changed: list[str] = field(default_factory=list)
-    needs_restart: list[str] = field(default_factory=list)  # Changed in the file, and not in force.
-    warnings: list[str] = field(default_factory=list)
-    error: str | None = None
-
-
 class Reloader:
-    def __init__(self, live: Live, source: SettingsSource, logs: Logs) -> None:
+    def __init__(
+        self,
+        live: Live,
+        source: SettingsSource,
+        rollout: Rollout,
+        listeners: list[Callable[[], None]],
+        logs: Logs,
+    ) -> None:
+        """Each listener puts new settings to use."""
         self._counts = {"ok": 0, "failed": 0}
-        self.last = Reload()
-        self.last_at: datetime | None = None
-        self.listeners: list[Callable[[], None]] = []  # Each puts new settings to use.
-        self.outdated: list[str] = []  # The backends that could not be given their new settings.
+        self._last: Reloaded | None = None
+        self._rollout = rollout
+        self._listeners = listeners
         self._live = live
         self._source = source
         self._logs = logs
-        self._first = source.first
         self._files = _files_named_in(live.settings)
         self._loaded = self._stamps()
         self._turn = asyncio.Lock()
         self._is_asked = False
         self._asked = Notifier()
 
+    @property
+    def last(self) -> Reloaded | None:
+        """With its rollout as that stands now."""
+        rollout = self._rollout
+        return self._last and replace(self._last, restart=rollout.restart, outdated=rollout.outdated)
+
     def publish(self, metrics: Metrics) -> None:
         metrics.totals("reloads", "Tries to put changed settings in force.", "outcome", self._counts)
         metrics.gauge(
             "last_reload_successful",
             "0 while a bad file or command is not in force.",
-            lambda: not (self.last.error or self.outdated),
+            lambda: not ((self._last and self._last.error) or self._rollout.outdated),
         )
 
     def ask(self) -> None:
@@ -84,31 +90,37 @@ class Reloader:
                 self._is_asked = False
                 await self.reload()
 
-    async def reload(self, prepare: Callable[[], None] = lambda: None) -> Reload:
-        """`prepare` is called if the files could be read, just before the listeners."""
+    async def reload(self, order: RestartOrder | None = None) -> Reloaded:
+        """`order` comes with an operator's own reload."""
         async with self._turn:
+            changed: list[str] = []
+            needs_restart: list[str] = []
+            warnings, error = [], None
             try:
                 async with asyncio.timeout(READ_TIMEOUT):
-                    read = await asyncio.to_thread(self._read)
-                self.last = self._apply(*read, prepare)
-            except (ConfigError, TimeoutError) as error:
-                self.last = Reload(error=self._logs.redact(str(error) or "the files were not read in time"))
-            except OSError as error:
-                self.last = Reload(error=self._logs.redact(f"cannot read {error.filename}: {error.strerror}"))
-            if self.last.error:
+                    settings, credentials, found = await asyncio.to_thread(self._read)
+                changed, needs_restart = self._apply(settings, credentials, order)
+                warnings = [*map(self._logs.redact, found)]
+            except (ConfigError, TimeoutError) as failure:
+                error = self._logs.redact(str(failure) or "the files were not read in time")
+            except OSError as failure:
+                error = self._logs.redact(f"cannot read {failure.filename}: {failure.strerror}")
+            if error:
                 await self._revoke_keys()
-            self.last_at = datetime.now(UTC)
-            self._report(self.last)
-            return self.last
+            rollout = self._rollout
+            self._last = Reloaded(
+                now(), changed, needs_restart, error, warnings, rollout.restart, rollout.outdated
+            )
+            self._report(self._last)
+            return self._last
 
     async def _revoke_keys(self) -> None:
         """A mistake elsewhere must not keep a key valid."""
         live = self._live
         with suppress(TimeoutError):
             async with asyncio.timeout(READ_TIMEOUT):
-                live.credentials = await asyncio.to_thread(
-                    without_revoked_keys, live.settings, live.credentials
-                )
+                credentials = await asyncio.to_thread(without_revoked_keys, live.settings, live.credentials)
+                live.update(live.settings, credentials)
 
     def _read(self) -> tuple[Settings, Credentials, list[str]]:
         self._loaded = self._stamps()
@@ -124,8 +136,9 @@ class Reloader:
         return settings, credentials, [*credentials.warnings, *command_warnings(settings)]
 
     def _apply(
-        self, read: Settings, credentials: Credentials, warnings: list[str], prepare: Callable[[], None]
-    ) -> Reload:
+        self, read: Settings, credentials: Credentials, order: RestartOrder | None
+    ) -> tuple[list[str], list[str]]:
+        """Names the settings that have changed, and those that would change at a restart."""
         live = self._live
         for side in ("tls", "admin_tls"):
             if (getattr(credentials, side) is None) != (getattr(live.credentials, side) is None):
@@ -139,15 +152,16 @@ class Reloader:
         updates["health"] = live.settings.health.model_copy(update={"api_key": read.health.api_key})
         settings = live.settings.model_copy(update=updates)
         changed = [name for name, value in settings if value != getattr(live.settings, name)]
-        started_with = self._first.model_copy(update=updates)
-        live.settings, live.credentials = settings, credentials
+        started_with = self._source.first.model_copy(update=updates)
+        live.update(settings, credentials)
         for secret in credentials.secrets:
             self._logs.keep_secret(secret)
-        notify((prepare, *self.listeners))
-        needs_restart = [name for name, value in read if value != getattr(started_with, name)]
-        return Reload(changed, needs_restart, [*map(self._logs.redact, warnings)])
+        if order:
+            self._rollout.ask(order)
+        notify(self._listeners)
+        return changed, [name for name, value in read if value != getattr(started_with, name)]
 
-    def _report(self, reload: Reload) -> None:
+    def _report(self, reload: Reloaded) -> None:
         log = self._logs.log
         self._counts["failed" if reload.error else "ok"] += 1
         if reload.error:
@@ -156,9 +170,9 @@ class Reloader:
         log.info("reloaded", changed=reload.changed)
         if reload.needs_restart:
             log.warning("these settings change only at a restart", settings=reload.needs_restart)
-        if self.outdated:
+        if reload.outdated:
             log.warning(
-                "these backends keep their last settings until `lifeline reload`", backends=self.outdated
+                "these backends keep their last settings until `lifeline reload`", backends=reload.outdated
             )
         for warning in reload.warnings:
             log.warning(CHECK_THIS, reason=warning)

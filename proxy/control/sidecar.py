@@ -1,66 +1,62 @@
-"""Makes Lifeline the sidecar of one engine: joins it to the roster, and follows its container's life."""
+"""Makes Lifeline the sidecar of one engine: adds its replica, and follows its container's life."""
 
 import asyncio
 from contextlib import suppress
-from pathlib import Path
 
-from proxy.config import BackendSettings
-from proxy.control.fleet.roster import Member, StartupError
-from proxy.control.parts import Parts
+from structlog.typing import FilteringBoundLogger
+
+from proxy.config import BackendSettings, Live
+from proxy.control.fleet.replicas import Replica, Replicas, StartupError
 from proxy.control.supervise.drivers.kubelet import KubeletDriver
-from proxy.control.supervise.output import OnLine
 from proxy.control.supervise.pod import hooks
 from proxy.control.supervise.pod.volume import Run, Volume
 from proxy.control.supervise.sources.file import FileSource
-from proxy.link.backend import Backend, Change
+from proxy.link.backend import Change
+from proxy.link.worker import Worker
+from proxy.policy.reconcile import Entry
 from proxy.policy.state import UP, State
 from proxy.runtime.notifier import Notifier
 
 LOOK_INTERVAL = 0.2
 
 
-def add_sidecar(parts: Parts) -> None:
-    """Before the ports open: the kubelet starts the engine's wrapper as soon as /livez answers."""
-    if (path := parts.live.settings.sidecar.dir) is not None:
-        sidecar = Sidecar(parts, path)
-        parts.jobs.extend((sidecar.watch, sidecar.drain_when_asked))
-        parts.endpoints.engine_may_live = sidecar.engine_may_live
-        parts.reloader.listeners.append(sidecar.apply_new_settings)
-        parts.fleet.subscribe(sidecar.on_change)
-
-
 class Sidecar:
+    _replica: Replica
     _driver: KubeletDriver
 
-    def __init__(self, parts: Parts, path: Path) -> None:
-        self._parts = parts
-        self._worker = parts.worker
-        self._log = parts.logs.log
-        self._settings = parts.live.settings.sidecar
-        self._volume = Volume(path, self._settings)
+    def __init__(self, live: Live, replicas: Replicas, worker: Worker, log: FilteringBoundLogger) -> None:
+        self._live = live
+        self._replicas = replicas
+        self._worker = worker
+        self._log = log
+        self._settings = live.settings.sidecar
+        assert self._settings.dir is not None
+        self._volume = Volume(self._settings.dir, self._settings)
+        self._run, self._served = Run(), ""
         self._source: FileSource | None = None
         self._looked = Notifier()
+
+    def join(self) -> None:
+        """Before the ports open: the kubelet starts the engine's wrapper as soon as /livez answers."""
         try:
             self._prepare_volume()
         except OSError as error:
             raise StartupError(
-                f"cannot write to sidecar.dir ({path}): {error.strerror}. "
+                f"cannot write to sidecar.dir ({self._volume.path}): {error.strerror}. "
                 "Mount an emptyDir there, in this container and the engine's"
             ) from None
-        self._run = self._volume.look(Run())
-        self._served = self._volume.read(hooks.SERVED)
-        self._member = self._join()
+        self._run, self._served = self._volume.look(self._run), self._volume.read(hooks.SERVED)
+        self._add_replica()
 
     def engine_may_live(self) -> bool:
         """The answer to the HTTP form of the engine's liveness probe."""
         return not self._driver.is_condemned and (self._settings.wrapper or self._run.is_alive is True)
 
     def apply_new_settings(self) -> None:
-        self._parts.roster.configure(self._member, self._member.settings)
         with suppress(OSError):
             self._prepare_volume()
 
-    def on_change(self, change: Change) -> None:
+    def _on_change(self, change: Change) -> None:
         if change.new is State.STARTING and self._source:
             self._source.rewind()  # Its first lines came while it was still taken for the old engine.
         elif change.new is State.READY and change.old is State.STARTING and self._lacks_wrapper():
@@ -74,7 +70,7 @@ class Sidecar:
             self._run = run = await asyncio.to_thread(self._volume.look, self._run)
             self._driver.see(run)
             self._looked.fire()
-            backend = self._member.backend
+            backend = self._replica.backend
             if run.wants_drain:
                 await self._note(hooks.HEARTBEAT, hooks.new_boot_id())
             elif backend.state is State.READY and backend.evidence.has_served and self._served != run.boot:
@@ -94,50 +90,46 @@ class Sidecar:
             while self._run.boot == boot:
                 await self._looked.wait(None)
             self._log.info("the engine's container was restarted, so the pod is not stopping")
-            self._member = self._join()
+            self._add_replica()
             self._worker.reopen()
 
     async def _drain(self) -> None:
-        parts, backend = self._parts, self._member.backend
+        backend = self._replica.backend
         self._log.info("draining, since the engine is about to stop", in_flight=self._worker.in_flight)
         await backend.changed.until(lambda: backend.state not in UP, self._settings.drain_delay)
-        await self._worker.drain(parts.live.settings.shutdown.drain_timeout)
+        await self._worker.drain(self._live.settings.shutdown.drain_timeout)
         await self._worker.end_all()
-        parts.roster.dismiss(self._member, 0)  # Or its stop would be recorded as a death.
-        await self._member.has_left.wait()
+        self._replica.dismiss(0)  # Or its stop would be recorded as a death.
+        await self._replica.has_left.wait()
 
     def _prepare_volume(self) -> None:
-        self._volume.prepare(self._settings.drain_delay + self._parts.live.settings.shutdown.drain_timeout)
+        self._volume.prepare(self._settings.drain_delay + self._live.settings.shutdown.drain_timeout)
 
-    def _join(self) -> Member:
-        settings = self._settings
-        return self._parts.roster.join(
-            settings.name,
-            BackendSettings(url=settings.engine),
-            driver=self._make_driver,
-            source=self._make_source if settings.wrapper else None,
+    def _add_replica(self) -> None:
+        settings, startup_timeout = self._settings, self._live.settings.health.startup_timeout
+        self._replica = replica = self._replicas.add(
+            Entry(settings.name, BackendSettings(url=settings.engine))
         )
-
-    def _make_driver(self, backend: Backend) -> KubeletDriver:
-        timeouts = self._settings.kill_timeout, self._parts.live.settings.health.startup_timeout
-        self._driver = KubeletDriver(backend, self._volume, self._run, *timeouts)
-        return self._driver
-
-    def _make_source(self, on_line: OnLine) -> FileSource:
-        self._source = FileSource(self._volume.path / hooks.LOG, on_line, may_be_missing=True)
-        self._source.rewind()  # The file holds one run, which may have died while no sidecar watched.
-        return self._source
+        self._driver = KubeletDriver(
+            replica.backend, self._volume, self._run, settings.kill_timeout, startup_timeout
+        )
+        self._replicas.supervise(replica, self._driver)
+        replica.backend.subscribe(self._on_change)
+        if settings.wrapper:
+            self._source = FileSource(self._volume.path / hooks.LOG, replica.output.take, may_be_missing=True)
+            self._source.rewind()  # The file holds one run, which may have died while no sidecar watched.
+            replica.follow(self._source)
 
     def _take_over(self) -> None:
         """From a sidecar that ran here before."""
-        backend, run = self._member.backend, self._run
+        backend, run = self._replica.backend, self._run
         if self._driver.is_condemned and backend.state is State.STARTING:
             backend.move(State.RESTARTING, "it was condemned before this sidecar started")
         elif run.is_alive and self._served == run.boot:
-            backend.evidence.has_served = True
+            backend.evidence.record_earlier_service()
 
     def _is_gone(self) -> bool:
-        is_down = self._member.backend.state not in UP
+        is_down = self._replica.backend.state not in UP
         return is_down and (self._run.wants_drain or self._run.is_alive is False)
 
     def _lacks_wrapper(self) -> bool:

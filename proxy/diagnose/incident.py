@@ -2,9 +2,12 @@
 
 import re
 import secrets
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import msgspec
+
+from proxy.diagnose.diagnosis import Diagnosis
 
 VERSION = 1  # Adding a field with a default needs no new version.
 ID = re.compile(r"[0-9]{8}-[0-9]{9}-[0-9a-f]{6}")
@@ -67,6 +70,27 @@ class Incident(msgspec.Struct, kw_only=True):
         if len(self.timeline) >= MAX_EVENTS:
             del self.timeline[MAX_EVENTS // 2]  # How it began and how it ended matter most.
         self.timeline.append(event)
+
+    def set_cause(self, found: Diagnosis, evidence: Sequence[str], *, on_purpose: bool) -> None:
+        """`evidence` is the diagnosis's own, with secrets removed."""
+        self.cause, self.scope = clip(found.cause, NAME_BYTES), found.scope.value
+        self.title = clip(found.title, LINE_BYTES)
+        self.restart_helps = clip(found.restart_helps, LINE_BYTES)
+        self.remedy = clip(found.remedy, 4 * LINE_BYTES)
+        self.evidence = [clip(line, LINE_BYTES) for line in evidence[-MAX_EVIDENCE:]]
+        self.on_purpose = on_purpose
+
+    def set_exit(self, code: int, signal: str | None) -> None:
+        self.exit_code, self.signal = code if code >= 0 else None, signal
+
+    def set_recovery(self, seconds: float) -> None:
+        self.recovery_seconds = round(seconds, 3)
+
+    def count_save(self) -> None:
+        self.requests.saved += 1
+
+    def count_refusal(self) -> None:
+        self.requests.refused += 1
 
     def count_loss(self, request_id: str, key: str | None) -> None:
         self.requests.lost += 1

@@ -66,7 +66,7 @@ class Directory:
             return cards
         return {
             name: {"id": name, "object": "model", "created": 0, "owned_by": "vllm"}
-            for name in backend.expected_models
+            for name in backend.snapshot.expected_models
         }
 
     def cards(self, among: Iterable[Backend] | None = None) -> dict[str, Card]:
@@ -75,6 +75,22 @@ class Directory:
             for name, card in self.models_of(backend).items():
                 union.setdefault(name, card)
         return union
+
+    def stands_alone(self, backend: Backend) -> bool:
+        """Whether some request could be served by no other backend."""
+        return any(pool.available() == [backend] for pool in (self._fleet, *self._pools_of(backend)))
+
+    def absent_peers(self, backend: Backend) -> list[Backend]:
+        """The other replicas of the models for which it stands alone."""
+        pools = self._pools_of(backend) or [self._fleet]
+        others = (other for pool in pools if pool.available() == [backend] for other in pool.backends)
+        return [
+            other
+            for other in dict.fromkeys(others)
+            if other is not backend
+            and not other.is_leaving
+            and (self.models_of(other) or other.serving_since > NEVER)
+        ]
 
     def allows_any_origin(self) -> bool | None:
         """None until an engine has shown whether it does."""
@@ -171,7 +187,7 @@ class Directory:
                     due |= {backend for backend in self._fleet.backends if backend.state is State.READY}
                     everyone_at = monotonic()
                 for backend in due:
-                    if backend.probe_key or not self._listings[backend].wants_key:
+                    if backend.authorization or not self._listings[backend].wants_key:
                         group.create_task(self._ask_anew(backend, backend.authorization, monotonic()))
                 # A reload may shorten the interval.
                 time_left = min(everyone_at + self._interval() - monotonic(), 1)
@@ -190,6 +206,9 @@ class Directory:
         self._pools = {name: Pool(backends + unlisted) for name, backends in serving.items()}
         self._fleet.changed.fire()
 
+    def _pools_of(self, backend: Backend) -> list[Pool]:
+        return [self._pools[model] for model in self.models_of(backend) if model in self._pools]
+
     async def _ask_anew(self, backend: Backend, authorization: str | None, since: float) -> None:
         """Returns with an answer that is newer than `since`, or gives up. Callers share one question."""
         listing = self._listings[backend]
@@ -206,7 +225,7 @@ class Directory:
 
     def _may_refuse(self, backend: Backend, mark: bytes) -> bool:
         listing = self._listings[backend]
-        return bool(backend.probe_key or listing.wants_key) and mark not in listing.accepted
+        return bool(backend.authorization or listing.wants_key) and mark not in listing.accepted
 
     async def _ask(self, backend: Backend, authorization: str | None) -> int:
         """Returns the status. Raises NoReplyError."""
@@ -238,11 +257,12 @@ class Directory:
             self._arrival.fire()
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
-        if notice is Notice.LEFT and backend.is_missed:
+        if notice is Notice.LEFT and backend.snapshot.expects_successor:
             self._departed.append(backend)
         elif notice is Notice.FORGOTTEN and backend in self._departed:
             self._departed.remove(backend)
-        self.rebuild()
+        if notice in (Notice.JOINED, Notice.LEFT, Notice.FORGOTTEN):
+            self.rebuild()
 
 
 def _read_cards(reply: Reply) -> dict[str, Card]:

@@ -23,6 +23,11 @@ class Result:
     phase: str
     is_in_an_incident: bool = False
 
+    def claim(self) -> bool:
+        """A request may be offered to several incidents. Only the first gets it."""
+        was_free, self.is_in_an_incident = not self.is_in_an_incident, True
+        return was_free
+
 
 @dataclass(frozen=True, slots=True)
 class Encounter:

@@ -10,8 +10,8 @@ from proxy.runtime.metrics import Metrics
 
 
 class Link:
-    def __init__(self, live: Live, client: EngineClient, metrics: Metrics) -> None:
-        self.fleet = Fleet()
+    def __init__(self, live: Live, fleet: Fleet, client: EngineClient, metrics: Metrics) -> None:
+        self.fleet = fleet
         self.directory = Directory(self.fleet, client, lambda: live.settings.routing.refresh_interval)
         self.quarantine = Quarantine()
         self.counters = RequestCounters(metrics)

@@ -9,28 +9,33 @@ from proxy.policy.state import State
 
 class Pool:
     def __init__(self, backends: list[Backend] | None = None) -> None:
-        self.backends = backends or []
+        self._backends = backends or []
+
+    @property
+    def backends(self) -> list[Backend]:
+        """The list is replaced and never changed, so a reader may keep it."""
+        return self._backends
 
     def ready(self) -> list[Backend]:
         ready = State.READY  # Looking up a member of an enum is slow.
-        return [each for each in self.backends if each.state is ready and not each.drains]
+        return [each for each in self._backends if each.state is ready and not each.drains]
 
     def available(self) -> list[Backend]:
         """The backends that may take a new request now."""
         ready = self.ready()
         if ready or self.is_recovering():
             return ready
-        return [backend for backend in self.backends if backend.is_last_resort]
+        return [backend for backend in self._backends if backend.is_last_resort]
 
     def is_serving(self) -> bool:
         """Whether a new request could be answered now."""
         return any(not backend.is_stalled for backend in self.available())
 
     def is_recovering(self) -> bool:
-        return any(backend.is_recovering for backend in self.backends)
+        return any(backend.is_recovering for backend in self._backends)
 
     def has_failed(self) -> bool:
-        return bool(self.backends) and all(backend.shown_state is State.FAILED for backend in self.backends)
+        return bool(self._backends) and all(backend.shown_state is State.FAILED for backend in self._backends)
 
     def refusal(self) -> ProxyError | None:
         """Why it will never serve its request, however long that waits."""
@@ -39,5 +44,5 @@ class Pool:
     def expected_wait(self) -> float | None:
         """Seconds until the first restart should be over, if one is under way and not late."""
         now = monotonic()
-        times = [backend.expected_at for backend in self.backends if backend.is_recovering]
+        times = [backend.snapshot.expected_at for backend in self._backends if backend.is_recovering]
         return min((time - now for time in times if time is not None and time > now), default=None)

@@ -30,6 +30,9 @@ class Worker(Protocol):
     async def end_all(self) -> None:
         """Ends what is still in flight with `shutting_down`."""
 
+    def apply_new_settings(self) -> None:
+        """After a reload."""
+
     def reopen(self) -> None:
         """After a drain that no exit has followed."""
 

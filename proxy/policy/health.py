@@ -1,6 +1,6 @@
 """Decides a backend's state from evidence and a time. No I/O.
 
-Ejecting is cheap and killing is dear: one failed request makes a suspect, but only probes make a corpse.
+Ejecting is cheap and killing is dear: one failed request makes a backend suspect, and only probes dead.
 """
 
 from dataclasses import dataclass
@@ -45,46 +45,47 @@ def judge(state: State, evidence: Evidence, now: float, settings: HealthSettings
         return None
     if death := _find_death(evidence, now, settings):
         return death
-    if evidence.asleep and not evidence.health_failures:
+    if evidence.asleep and not evidence.observed.health_failures:
         return Verdict(State.SLEEPING, "the engine is asleep or paused")
     if suspicion := _find_suspicion(evidence, now, settings):
         return Verdict(State.SUSPECT, suspicion)
     if state is State.SLEEPING:
         return Verdict(State.READY, "the engine is awake")
-    return _judge_acquittal(evidence) if state is State.SUSPECT else None
+    return _judge_suspect(evidence) if state is State.SUSPECT else None
 
 
 def liveness(evidence: Evidence, since: float) -> Liveness | None:
     """What has been learnt about the engine after `since`. None while probes are still deciding."""
-    if evidence.health_failures:
-        return Liveness.FAILING if evidence.health_at >= since else None
-    canary = evidence.canary if evidence.canary_at >= since else Canary.NONE
+    seen = evidence.observed
+    if seen.health_failures:
+        return Liveness.FAILING if seen.health_at >= since else None
+    canary = seen.canary if seen.canary_at >= since else Canary.NONE
     if canary is Canary.FINISHED or evidence.live_at > since + STALE_OUTPUT:
         return Liveness.ALIVE
     if canary in (Canary.LOST, Canary.ERROR):
         return Liveness.FAILING
-    if canary in (Canary.INCONCLUSIVE, Canary.ASLEEP) and evidence.health_at >= since + HEALTH_LAG:
+    if canary in (Canary.INCONCLUSIVE, Canary.ASLEEP) and seen.health_at >= since + HEALTH_LAG:
         return Liveness.UNPROVEN
     return None
 
 
 def is_settled(evidence: Evidence) -> bool:
     """Whether a suspect is as well understood as it will soon get: it answers, if only with errors."""
-    answered = evidence.canary is Canary.ERROR and evidence.canary_at >= evidence.suspected_at
-    return (
-        answered and evidence.health is Health.OK and evidence.health_at >= evidence.suspected_at + HEALTH_LAG
-    )
+    seen = evidence.observed
+    answered = seen.canary is Canary.ERROR and seen.canary_at >= seen.suspected_at
+    return answered and seen.health is Health.OK and seen.health_at >= seen.suspected_at + HEALTH_LAG
 
 
 def is_sinking(evidence: Evidence) -> bool:
     """Whether a suspect is too likely dead to be worth a request, even with nowhere else to go."""
-    lost = evidence.canary is Canary.LOST and evidence.progress_at < evidence.canary_at
-    return lost or evidence.health_failures > 0
+    seen = evidence.observed
+    lost = seen.canary is Canary.LOST and evidence.progress_at < seen.canary_at
+    return lost or seen.health_failures > 0
 
 
 def is_stalled(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
     """Without engine metrics, a long prefill or queue looks the same as a hang, so silence needs support."""
-    if evidence.health is Health.SILENT and evidence.silence(now) >= settings.stall_after:
+    if evidence.observed.health is Health.SILENT and evidence.silence(now) >= settings.stall_after:
         return True
     return is_stall_proven(evidence, now, settings)
 
@@ -92,12 +93,14 @@ def is_stalled(evidence: Evidence, now: float, settings: HealthSettings) -> bool
 def is_stall_proven(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
     """Proof lasts as long as the silence, although the stream that gave it leaves and others arrive."""
     silence = evidence.silence(now)
-    canary_ran_alone = not evidence.work and now - evidence.work_changed_at >= settings.stall_after
+    canary_ran_alone = (
+        not evidence.traffic.work and now - evidence.traffic.work_changed_at >= settings.stall_after
+    )
     return silence >= settings.stall_after and (
-        evidence.stats.counters is not None
-        or evidence.answering > 0
+        evidence.observed.stats.counters is not None
+        or evidence.traffic.answering > 0
         or canary_ran_alone
-        or evidence.stalled_at > now - silence
+        or evidence.observed.stalled_at > now - silence
     )
 
 
@@ -110,19 +113,20 @@ def last_progress_of_stall(evidence: Evidence, now: float, settings: HealthSetti
     """None without a stall. An idle engine that gets no canaries may have been well for hours since."""
     if evidence.asleep or not is_stalled(evidence, now, settings):
         return None
-    known_well_at = max(evidence.progress_at, evidence.watching_since, evidence.born_at)
+    known_well_at = max(evidence.progress_at, evidence.observed.watching_since, evidence.observed.born_at)
     return max(known_well_at, evidence.silent_since(now) - settings.canary_interval)
 
 
 def outage_start(state: State, evidence: Evidence, now: float) -> float:
     """Since when an engine that is now found dead has served nobody."""
+    seen = evidence.observed
     if state is State.SLEEPING:
         return now
     if state is not State.SUSPECT:
         return evidence.silent_since(now)
-    if evidence.down_since is not None:
-        return evidence.down_since
-    return min(evidence.silent_since(now), max(evidence.suspected_at, evidence.progress_at))
+    if seen.down_since is not None:
+        return seen.down_since
+    return min(evidence.silent_since(now), max(seen.suspected_at, evidence.progress_at))
 
 
 def has_overslept(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
@@ -130,53 +134,62 @@ def has_overslept(evidence: Evidence, now: float, settings: HealthSettings) -> b
     return evidence.silence(now) >= max(settings.hung_after, settings.startup_timeout)
 
 
+def has_old_engine_left(state: State, evidence: Evidence) -> bool:
+    """Whether the engine that a driver was told to replace has now stopped answering."""
+    is_awaited = state is State.STARTING and evidence.observed.lingers_until is not None
+    return is_awaited and evidence.observed.health in (Health.UNREACHABLE, Health.NO_ROUTE)
+
+
 def _patience(evidence: Evidence, settings: HealthSettings) -> float:
     """An engine's first requests may compile kernels, which is part of starting."""
-    if evidence.has_served or evidence.health is Health.SILENT:
+    if evidence.has_served or evidence.observed.health is Health.SILENT:
         return settings.hung_after
     longest = max(settings.hung_after, settings.startup_timeout)
-    has_generated = evidence.progress_at > NEVER or evidence.stats.has_generated
+    has_generated = evidence.progress_at > NEVER or evidence.observed.stats.has_generated
     return min(settings.hung_after * FIRST_REQUEST_PATIENCE, longest) if has_generated else longest
 
 
 def owes_canary(evidence: Evidence) -> bool:
     """Whether an engine that is out of service, and passes /health, has yet to get past a canary."""
-    if not (evidence.is_new or evidence.must_generate):
+    seen = evidence.observed
+    if not (seen.is_new or seen.must_generate):
         return False
     passes = [Canary.FINISHED, Canary.INCONCLUSIVE]
-    if not evidence.must_generate:
+    if not seen.must_generate:
         passes += [Canary.ERROR, Canary.ASLEEP]
-    return evidence.canary_at < evidence.healthy_since or evidence.canary not in passes
+    return seen.canary_at < seen.healthy_since or seen.canary not in passes
 
 
 def _find_admission(evidence: Evidence) -> str | None:
-    if evidence.health is not Health.OK or owes_canary(evidence) or evidence.is_stuck:
+    seen = evidence.observed
+    if seen.health is not Health.OK or owes_canary(evidence) or evidence.is_stuck:
         return None
-    if evidence.canary is Canary.FINISHED:
+    if seen.canary is Canary.FINISHED:
         return "a canary was answered"
     # A canary that proved nothing may still have killed the engine.
-    if evidence.is_new and evidence.health_at < evidence.canary_ended_at + HEALTH_LAG:
+    if seen.is_new and seen.health_at < seen.canary_ended_at + HEALTH_LAG:
         return None
     return "/health answers"
 
 
 def _judge_start(evidence: Evidence, now: float, settings: HealthSettings) -> Verdict | None:
+    seen = evidence.observed
     if reason := _find_admission(evidence):
         return Verdict(State.READY, reason)
-    if evidence.lingers_until is not None:
+    if seen.lingers_until is not None:
         late_reason = "the old engine was not replaced within driver.timeout"
-        return Verdict(State.DEAD, late_reason) if now > evidence.lingers_until else None
-    if evidence.healthy_since > NEVER and evidence.health_failures >= CONFIRMATIONS:
-        return Verdict(State.DEAD, f"it died on its first canary: {evidence.health_detail}")
-    if evidence.canary is Canary.LOST and evidence.canary_failures >= CONFIRMATIONS:
+        return Verdict(State.DEAD, late_reason) if now > seen.lingers_until else None
+    if seen.healthy_since > NEVER and seen.health_failures >= CONFIRMATIONS:
+        return Verdict(State.DEAD, f"it died on its first canary: {seen.health_detail}")
+    if seen.canary is Canary.LOST and seen.canary_failures >= CONFIRMATIONS:
         return Verdict(State.DEAD, "its first canaries failed as on a dead engine")
-    if evidence.has_served and now - evidence.born_at > settings.hung_after:
+    if evidence.has_served and now - seen.born_at > settings.hung_after:
         return Verdict(State.DEAD, "it served before this Lifeline started, and does not now", hung=True)
-    late = now - evidence.born_at - settings.startup_timeout
-    log_advances = now - evidence.output_at < min(LOG_PATIENCE, settings.startup_timeout)
+    late = now - seen.born_at - settings.startup_timeout
+    log_advances = now - seen.logged_at < min(LOG_PATIENCE, settings.startup_timeout)
     if late > (LONGEST_START_EXTENSION if log_advances else 0):
         reason = f"no answer within health.startup_timeout ({settings.startup_timeout:g}s)"
-        detail = "no canary finished" if evidence.health is Health.OK else evidence.health_detail
+        detail = "no canary finished" if seen.health is Health.OK else seen.health_detail
         return Verdict(State.DEAD, f"{reason}: {detail}", hung=True)
     return None
 
@@ -191,18 +204,19 @@ def _judge_return(state: State, evidence: Evidence) -> Verdict | None:
 
 
 def _find_death(evidence: Evidence, now: float, settings: HealthSettings) -> Verdict | None:
-    if evidence.health_failures >= CONFIRMATIONS:
+    seen = evidence.observed
+    if seen.health_failures >= CONFIRMATIONS:
         # A server that has only stopped listening may still finish what it has.
-        patience = FAILING_HEALTH_PATIENCE if evidence.health is Health.FAILING else settings.stall_after
-        quiet_since = max(evidence.progress_at, evidence.unhealthy_since, evidence.watching_since)
-        if not evidence.work or now - quiet_since >= patience:
-            return Verdict(State.DEAD, evidence.health_detail)
+        patience = FAILING_HEALTH_PATIENCE if seen.health is Health.FAILING else settings.stall_after
+        quiet_since = max(evidence.progress_at, seen.unhealthy_since, seen.watching_since)
+        if not evidence.traffic.work or now - quiet_since >= patience:
+            return Verdict(State.DEAD, seen.health_detail)
     if evidence.asleep:
         return None
     # /health checks nothing in 0.8.5, and stays 200 for seconds after EngineCore gets a SIGTERM.
-    claimed = evidence.death_claimed_at + STALE_OUTPUT > evidence.progress_at
-    failing = evidence.canary_failures >= CONFIRMATIONS and evidence.progress_at < evidence.canary_at
-    if failing and (claimed or evidence.canary is Canary.LOST) and not evidence.answering:
+    claimed = seen.death_claimed_at + STALE_OUTPUT > evidence.progress_at
+    failing = seen.canary_failures >= CONFIRMATIONS and evidence.progress_at < seen.canary_at
+    if failing and (claimed or seen.canary is Canary.LOST) and not evidence.traffic.answering:
         return Verdict(State.DEAD, f"{CONFIRMATIONS} canaries in a row failed as on a dead engine")
     if is_overdue(evidence, now, settings) and (proof := _confirm_hang(evidence, now, settings)):
         return Verdict(State.DEAD, f"no progress for {evidence.silence(now):.0f}s, and {proof}", hung=True)
@@ -211,27 +225,29 @@ def _find_death(evidence: Evidence, now: float, settings: HealthSettings) -> Ver
 
 def _confirm_hang(evidence: Evidence, now: float, settings: HealthSettings) -> str | None:
     """Silence is not enough: a client can make its own request wait outside the batch of an idle engine."""
-    sent = evidence.canary_pending_since
+    seen = evidence.observed
+    sent = seen.canary_pending_since
     if sent is not None and now - sent >= settings.hung_after * CANARY_PATIENCE:
         return "no canary finished"
-    is_frozen = evidence.is_stuck and evidence.stats.counters is not None
-    if is_frozen and evidence.canary is Canary.INCONCLUSIVE:
+    is_frozen = evidence.is_stuck and seen.stats.counters is not None
+    if is_frozen and seen.canary is Canary.INCONCLUSIVE:
         return "its counters are frozen with requests running"
     return None
 
 
 def _find_suspicion(evidence: Evidence, now: float, settings: HealthSettings) -> str | None:
-    if evidence.health_failures:
-        return evidence.health_detail
-    if evidence.health in (Health.SILENT, Health.ODD) and evidence.progress_at < evidence.health_at:
-        return evidence.health_detail
+    seen = evidence.observed
+    if seen.health_failures:
+        return seen.health_detail
+    if seen.health in (Health.SILENT, Health.ODD) and evidence.progress_at < seen.health_at:
+        return seen.health_detail
     if is_stalled(evidence, now, settings):
         return f"no progress for {evidence.silence(now):.1f}s"
     return None
 
 
-def _judge_acquittal(evidence: Evidence) -> Verdict | None:
-    match liveness(evidence, evidence.suspected_at):
+def _judge_suspect(evidence: Evidence) -> Verdict | None:
+    match liveness(evidence, evidence.observed.suspected_at):
         case Liveness.ALIVE:
             return Verdict(State.READY, "the engine makes progress")
         case Liveness.UNPROVEN:

@@ -20,11 +20,12 @@ class Probe(Enum):
 
 
 def due_probes(state: State, evidence: Evidence, now: float, settings: HealthSettings) -> list[Probe]:
+    seen = evidence.observed
     due = []
     pace = tick(evidence, now, settings) if _is_urgent(evidence, now) else settings.interval
-    if evidence.health_wanted_at > evidence.health_at or now - evidence.health_at >= pace:
+    if seen.health_wanted_at > seen.health_at or now - seen.health_at >= pace:
         due.append(Probe.HEALTH)
-    if evidence.health_failures:
+    if seen.health_failures:
         return due
     if (state in UP or evidence.is_stuck) and _wants_stats(evidence, now, settings):
         due.append(Probe.STATS)
@@ -39,36 +40,49 @@ def tick(evidence: Evidence, now: float, settings: HealthSettings) -> float:
     return min(calm, URGENT_INTERVAL) if _is_urgent(evidence, now) else calm
 
 
+def weigh_canary_error(evidence: Evidence, first_error_at: float) -> Canary:
+    """For a kind of canary that has never finished on this backend.
+
+    A model may fail every canary and still serve. Then only its clients' failures give one weight.
+    """
+    clients_fail = evidence.observed.must_generate or evidence.suspected_at > evidence.progress_at
+    serves_anyway = evidence.progress_at > first_error_at
+    return Canary.ERROR if clients_fail and not serves_anyway else Canary.INCONCLUSIVE
+
+
 def _is_urgent(evidence: Evidence, now: float) -> bool:
-    recently_asked = now - max(evidence.suspected_at, evidence.canary_wanted_at) < URGENT_FOR
-    return recently_asked or 0 < evidence.health_failures < CONFIRMATIONS
+    seen = evidence.observed
+    recently_asked = now - max(seen.suspected_at, seen.canary_wanted_at) < URGENT_FOR
+    return recently_asked or 0 < seen.health_failures < CONFIRMATIONS
 
 
 def _wants_stats(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
+    seen = evidence.observed
     step = settings.stall_after * STATS_AFTER
-    if evidence.stats.asleep:
-        return now - evidence.stats_at >= settings.interval
+    if seen.stats.asleep:
+        return now - seen.stats_at >= settings.interval
     # A canary from before the trouble may be waiting in an engine that has gone to sleep since.
-    pending_since = evidence.canary_pending_since
-    if pending_since is not None and max(pending_since, evidence.stats_at) < evidence.suspected_at:
+    pending_since = seen.canary_pending_since
+    if pending_since is not None and max(pending_since, seen.stats_at) < seen.suspected_at:
         return True
-    return evidence.silence(now) >= step and now - evidence.stats_at >= step / 2
+    return evidence.silence(now) >= step and now - seen.stats_at >= step / 2
 
 
 def _wants_canary(
     state: State, evidence: Evidence, now: float, settings: HealthSettings, pace: float
 ) -> bool:
-    waited = now - evidence.canary_at
+    seen = evidence.observed
+    waited = now - seen.canary_at
     if state not in UP:
-        return evidence.health is Health.OK and owes_canary(evidence) and waited >= settings.interval
-    if evidence.stats.asleep:
+        return seen.health is Health.OK and owes_canary(evidence) and waited >= settings.interval
+    if seen.stats.asleep:
         return False
     # The first canary of a life shows how this engine answers one while it is well.
-    if evidence.canary_at == NEVER or evidence.canary_wanted_at > evidence.canary_at:
+    if seen.canary_at == NEVER or seen.canary_wanted_at > seen.canary_at:
         return True
     silent = evidence.silence(now) >= settings.stall_after * CANARY_AFTER
-    may_tell = evidence.canary is not Canary.INCONCLUSIVE or evidence.canary_at < evidence.suspected_at
-    if may_tell and (state is not State.READY or silent or evidence.canary_owed_since is not None):
+    may_tell = seen.canary is not Canary.INCONCLUSIVE or seen.canary_at < seen.suspected_at
+    if may_tell and (state is not State.READY or silent or seen.canary_owed_since is not None):
         return waited >= pace
     if silent:
         return waited >= settings.stall_after

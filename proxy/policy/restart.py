@@ -1,15 +1,55 @@
-"""Decides when a dead engine starts again. No I/O."""
+"""Decides whether a dead engine may be restarted, when it starts again, and with which fallbacks. No I/O."""
 
 from dataclasses import dataclass, replace
 
 from proxy.config import RestartSettings
 from proxy.diagnose.diagnosis import Diagnosis, Scope
+from proxy.policy.snapshot import Drain, Snapshot, is_looked_after, is_set_aside
 
 STABLE_AFTER = 60.0  # An engine that served for this long starts with a clean record.
+LEFT_TO_SIDECAR = "its sidecar restarts the engine"
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    """What the supervisor knows of an engine that is down, beyond the backend's snapshot."""
+
+    has_exited: bool = False  # Its driver saw it end.
+    is_ordered: bool = False  # An operator has asked for the restart.
+    is_condemned: bool = False  # It is to be restarted even if it answers.
+    is_spared: bool = False  # An operator's own restart of it may be under way.
+    objection: str | None = None  # Its driver's reason to leave it alone for now.
+
+
+def find_obstacle(backend: Snapshot, outage: Outage, settings: RestartSettings) -> str | None:
+    """Why the engine may not be restarted now. None if it may."""
+    is_barred = Drain.LEAVING in backend.drains or outage.objection
+    if outage.is_ordered and not is_barred:
+        return None
+    # Starting a child that has exited kills no engine, and nothing else would start it.
+    is_harmless = outage.has_exited and backend.supervised and not is_barred
+    if backend.restarts_paused:
+        return "the engine is not restarted while restarts are paused"
+    if settings.mode == "observe" and not is_harmless:
+        return "would restart the engine, but restart.mode is observe"
+    if is_looked_after(backend) and not (outage.has_exited or outage.is_condemned):
+        return LEFT_TO_SIDECAR
+    if is_set_aside(backend) and not is_harmless:
+        return "the engine is not restarted while it is drained"
+    if outage.is_spared and not outage.has_exited:  # A driver that sees exits also sees a new run.
+        return "the engine went down while drained, so it has health.startup_timeout to come back"
+    return outage.objection
+
+
+def needs_permit(backend: Snapshot, outage: Outage) -> bool:
+    """Whether the restart would kill an engine on suspicion alone."""
+    return backend.only_suspected and not (outage.has_exited or outage.is_ordered)
 
 
 @dataclass(frozen=True, slots=True)
 class History:
+    """How one backend's recent runs have ended."""
+
     ever_served: bool = False
     short_lives: int = 0  # Deaths since the engine last ran stably.
     failed_starts: int = 0  # Starts in a row that never served.
@@ -29,6 +69,35 @@ class History:
     def with_another_chance(self) -> "History":
         """The engine's command has changed, so its failed starts say nothing of the next."""
         return History(self.ever_served, short_lives=max(self.short_lives, 1))
+
+
+@dataclass(frozen=True, slots=True)
+class Fallbacks:
+    """Where one backend stands with `restart.fallbacks`. Each is known by its cause."""
+
+    in_force: tuple[str, ...] = ()
+    proven: tuple[str, ...] = ()  # Those that the engine has served with.
+    deaths: tuple[str, ...] = ()  # The cause of each death that has counted toward one.
+
+    def after_serving(self) -> "Fallbacks":
+        return replace(self, proven=self.in_force)
+
+
+def revise_fallbacks(
+    fallbacks: Fallbacks, cause: str, history: History, settings: RestartSettings
+) -> tuple[Fallbacks, list[str]]:
+    """After a death, with a sentence for each change. Each fallback gets one chance."""
+    if cause in settings.fallbacks and fallbacks.deaths.count(cause) < settings.fallbacks[cause].after:
+        fallbacks = replace(fallbacks, deaths=(*fallbacks.deaths, cause))
+        if fallbacks.deaths.count(cause) == settings.fallbacks[cause].after:
+            in_force = (*fallbacks.in_force, cause)
+            return replace(fallbacks, in_force=in_force), [f"the fallback for {cause} is in force"]
+    # Clients can bring a fallback on, so one that does not start must not leave the engine `failed`.
+    if not (history.ever_served and has_failed(history, settings)):
+        return fallbacks, []
+    unproven = fallbacks.in_force[len(fallbacks.proven) :]
+    changes = [f"the fallback for {each} is withdrawn: the engine never served with it" for each in unproven]
+    return replace(fallbacks, in_force=fallbacks.proven), changes
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from proxy.policy.health import Verdict
 from proxy.policy.state import UP, State
 
 
-def heed(report: Report, state: State, own: Verdict | None) -> Verdict | None:
+def judge_by_report(report: Report, state: State, own: Verdict | None) -> Verdict | None:
     """The sidecar sees the engine's log, its exit and every sender's traffic, so its word comes first."""
     if report.is_down:
         return Verdict(State.DEAD, describe(report), hung=report.hung) if state in UP else None
@@ -27,9 +27,17 @@ def is_brought_back(report: Report, state: State) -> bool:
     return report.restarting and (state is not State.READY or not report.is_in_service)
 
 
-def gist(report: Report | None) -> object:
-    """What makes one report news after another."""
-    return report and (report.state, report.restarting, report.restarts, report.cause, report.on_purpose)
+def is_news(report: Report | None, before: Report | None) -> bool:
+    def essentials(each: Report | None) -> object:
+        return each and (each.state, each.restarting, each.restarts, each.cause, each.on_purpose)
+
+    return essentials(report) != essentials(before)
+
+
+def shows_unseen_death(report: Report, last: Report | None, state: State) -> bool:
+    """Whether the sidecar has lost one of several engines, or one that is back already."""
+    has_lost_one = last is not None and last.instance == report.instance and report.deaths > last.deaths
+    return has_lost_one and state in UP and not report.is_down
 
 
 def health_behind(report: Report, by_status: Health) -> Health:

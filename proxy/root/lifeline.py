@@ -12,18 +12,12 @@ import aiohttp
 
 from proxy import __version__
 from proxy.config import Live
-from proxy.control.admin_port import advertised, build_admin_port
-from proxy.control.endpoints import PATHS, Endpoints
-from proxy.control.engine_metrics import EngineMetrics
-from proxy.control.fleet.log import log_change, log_notice
-from proxy.control.fleet.metrics import FleetMetrics
-from proxy.control.fleet.reconciler import Reconciler
-from proxy.control.fleet.roster import Roster, StartupError
+from proxy.control.control import Control
+from proxy.control.endpoints import PATHS
+from proxy.control.fleet.backend import ManagedFleet
+from proxy.control.fleet.replicas import StartupError
 from proxy.control.incidents.recorder import IncidentRecorder
-from proxy.control.kube.cluster import Cluster
-from proxy.control.parts import Parts
-from proxy.control.reloading import Reloader, SettingsSource
-from proxy.control.sidecar import add_sidecar
+from proxy.control.reloading import SettingsSource
 from proxy.engine.client import EngineClient
 from proxy.link.link import Link
 from proxy.runtime.heap import trim_while_idle
@@ -40,67 +34,49 @@ class Lifeline:
     ) -> None:
         self._live = live
         self._log = logs.log
-        client, metrics = EngineClient(session), Metrics()
-        link = Link(live, client, metrics)
-        fleet = link.fleet
+        metrics, fleet = Metrics(), ManagedFleet()
+        self.link = link = Link(live, fleet, EngineClient(session), metrics)
         incidents = IncidentRecorder(live.settings, fleet, logs, session)
-        fleet.subscribe(partial(log_change, logs.log))
-        FleetMetrics(fleet, metrics)
         self._worker = path = Worker(live, link, incidents, session, metrics, logs)
-        roster, reloader = Roster(live, fleet, client, logs, incidents), Reloader(live, source, logs)
-        self._reconciler = Reconciler(live, fleet, roster, logs.log)
-        endpoints = Endpoints(live, fleet, path, metrics, EngineMetrics(fleet, client))
-        self.parts = Parts(
-            live, logs, session, fleet, roster, incidents, metrics, link, path, endpoints, reloader
-        )
-        self._cluster = Cluster(self.parts)  # Before any backend joins.
-        self.parts.jobs.extend((roster.run, self._reconciler.run, link.directory.run, reloader.run))
-        self.parts.jobs.append(partial(trim_while_idle, lambda: not path.in_flight))
-        reloader.listeners += (self._reconciler.apply_new_settings, path.apply_new_settings)
+        self.control = control = Control(live, source, logs, session, metrics, fleet, incidents, link, path)
 
-        for publisher in (incidents, reloader):
-            publisher.publish(metrics)
         metrics.total("log_lines_dropped", "Log lines lost to a stalled reader.", lambda: logs.sink.dropped)
         metrics.total("internal_errors", "Exceptions in Lifeline's own code.", lambda: logs.internal_errors)
         logger = logs.library_logger()
         files = path.descriptors
         self.main = Listener(
-            partial(path.handle, PATHS, endpoints.handle),
+            partial(path.handle, PATHS, control.endpoints.handle),
             logger,
             live,
             lambda: live.credentials.tls,
             files,
             files.api,
         )
-        admin_port = build_admin_port(self.parts, self._reconciler)
         self.admin = Listener(
-            admin_port, logger, live, lambda: live.credentials.admin_tls, files, files.admin
+            control.admin_application, logger, live, lambda: live.credentials.admin_tls, files, files.admin
         )
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
         self._has_terminal = os.isatty(2)
 
     async def run(self, on_listening: Callable[["Lifeline"], None]) -> None:
-        parts, loop = self.parts, asyncio.get_running_loop()
+        control, loop = self.control, asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_stop_signal)
         loop.add_signal_handler(signal.SIGHUP, self._on_hang_up)
         async with AsyncExitStack() as cleanup:
-            await cleanup.enter_async_context(parts.incidents.at_work())
-            await cleanup.enter_async_context(self._cluster.connected())
+            await cleanup.enter_async_context(control.opened())
             cleanup.push_async_callback(self.admin.close)
             cleanup.push_async_callback(self._stop_engines)
             cleanup.push_async_callback(self._worker.close)
             cleanup.push_async_callback(self.main.close)
-            await self._reconciler.resolve_names()
-            parts.link.directory.rebuild()
-            parts.fleet.subscribe_to_notices(partial(log_notice, self._log))
-            add_sidecar(parts)
+            await control.add_first_backends()
             await self._listen()
-            cleanup.enter_context(advertised(self._live.settings, self.main.url, self.admin.url))
-            await parts.roster.launch()
+            cleanup.enter_context(control.advertised(self.main.url, self.admin.url))
+            await control.replicas.launch()
             on_listening(self)
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(keep_running(job)) for job in parts.jobs]
+                trim = partial(trim_while_idle, lambda: not self._worker.in_flight)
+                tasks = [group.create_task(keep_running(job)) for job in (control.run, trim)]
                 await self._stop.wait()
                 await self._drain()
                 for task in tasks:
@@ -120,7 +96,7 @@ class Lifeline:
         except ListenError as error:
             raise StartupError(str(error)) from None
         self._log.info("listening", url=self.main.url, admin_url=self.admin.url, version=__version__)
-        if any(backend.supervised for backend in self.parts.fleet.backends) and (
+        if any(backend.supervised for backend in self.link.fleet.backends) and (
             "KUBERNETES_SERVICE_HOST" in os.environ
         ):
             self._log.warning(
@@ -133,10 +109,9 @@ class Lifeline:
         await self._worker.end_all()
 
     async def _stop_engines(self) -> None:
-        roster = self.parts.roster
-        roster.announce_stop()
-        await self._unless_hurried(roster.stop(self._live.settings.restart.stop_timeout))
-        await roster.stop(0)
+        replicas = self.control.replicas
+        await self._unless_hurried(replicas.stop(self._live.settings.restart.stop_timeout))
+        await replicas.stop(0)
 
     async def _unless_hurried(self, step: Coroutine[Any, Any, None]) -> None:
         async with asyncio.TaskGroup() as group:
@@ -153,4 +128,4 @@ class Lifeline:
         if self._has_terminal and not os.isatty(2):
             self._stop.set()
         else:
-            self.parts.reloader.ask()
+            self.control.reloader.ask()

@@ -7,7 +7,7 @@ from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.routes import Task
 from proxy.control.supervise.drivers.base import Driver, DriverError, Exit, HopelessError
 from proxy.engine.client import NoReplyError, Reply
-from proxy.link.backend import Lease
+from proxy.link.lease import Lease
 from proxy.runtime.notifier import Notifier
 
 BOOT_TIME = 3

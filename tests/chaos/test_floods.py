@@ -14,8 +14,8 @@ import aiohttp
 import psutil
 import pytest
 
+from proxy.control.fleet.backend import ManagedFleet
 from proxy.engine.client import MAX_REPLY, EngineClient, NoReplyError, open_session
-from proxy.link.fleet import Fleet
 from tests.forwarding.raw_http import ask, chunk, encode, request
 from tests.forwarding.scripted import EVENTS, JSON, STREAM_HEAD, STREAMED, answer, event, sends, stream
 from tests.harness.processes import unused_port
@@ -136,7 +136,9 @@ async def test_lifelines_own_requests_hang_up(engine, name):
         tracemalloc.start()
         try:
             with suppress(NoReplyError):
-                reply = await EngineClient(session).ask(Fleet().add("flood", engine.url), "/health", 60)
+                reply = await EngineClient(session).ask(
+                    ManagedFleet().add("flood", engine.url), "/health", 60
+                )
                 assert len(reply.body) <= len(b"{}")
             _, peak = tracemalloc.get_traced_memory()
         finally:

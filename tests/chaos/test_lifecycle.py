@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from proxy.config import HealthSettings, RestartSettings
-from proxy.control.admin.controls import Controls
+from proxy.control.admin.actions import Actions
+from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.monitor import Monitor
 from proxy.control.supervise.permits import KillPermits
 from proxy.control.supervise.supervisor import Supervisor
-from proxy.link.fleet import Fleet
 from proxy.policy.state import DOWN, MOVES, State
 from tests.chaos.model_engine import DEATH, Condition, ModelClient, ModelEngine, ModelRequest, Start
 from tests.chaos.virtual_time import VirtualLoop
@@ -30,12 +30,12 @@ FAULTS = (Condition.GONE, Condition.DEAD, Condition.DEAD_UNSEEN, *SILENT)
 
 
 class Quiet:
-    """A log, and a witness."""
+    """A log, and an incident tracker."""
 
     def __getattr__(self, name):
         return lambda *args, **fields: self
 
-    async def before_kill(self, backend, pid):
+    async def before_kill(self, pid):
         await asyncio.sleep(0.3)
 
 
@@ -47,7 +47,7 @@ class Replica:
         self.backend = world.fleet.add(name, f"http://{name}", supervised=is_child)
         self.engine = ModelEngine(is_child=is_child, on_kill=self.on_kill, on_start=self.on_start)
         self.supervisor = Supervisor(
-            self.backend, world.fleet, self.engine, world.permits, Quiet(), world.restart, Quiet()
+            self.backend, self.engine, world.permits, Quiet(), world.restart, Quiet()
         )
         self.state = State.STARTING
         self.is_harmed = False  # Since it was last both well and known to be.
@@ -99,7 +99,7 @@ class Replica:
 
     def on_start(self):
         if not self.is_ordered:
-            self.expect(not self.backend.restarts_paused, "nothing is restarted during a pause")
+            self.expect(not self.backend.snapshot.restarts_paused, "nothing is restarted during a pause")
             if self.setbacks > 1:
                 waited = self.world.loop.time() - self.dead_at
                 self.expect(waited >= RESTART["backoff"] / 2, "a second setback brings a back-off")
@@ -133,7 +133,7 @@ class Lifecycle(RuleBasedStateMachine):
         super().__init__()
         self.loop, self.patch = VirtualLoop(), pytest.MonkeyPatch()
         self.loop.lend_clock(self.patch)
-        self.fleet, self.client = Fleet(), ModelClient()
+        self.fleet, self.client = ManagedFleet(), ModelClient()
         self.permits = KillPermits(self.fleet, RESTART["max_concurrent"])
         self.replicas, self.tasks, self.broken = [], [], []
 
@@ -149,10 +149,7 @@ class Lifecycle(RuleBasedStateMachine):
         )
         self.restart = RestartSettings(mode=mode, **RESTART)
         self.replicas = [Replica(self, f"replica-{n}", is_child) for n, is_child in enumerate(children)]
-        supervisor_of = {each.backend: each.supervisor for each in self.replicas}.get
-        crew = Mock(fleet=self.fleet, supervisor_of=supervisor_of, driven=supervisor_of)
-        crew.live.settings.health = HEALTH
-        self.controls = Controls(crew)
+        self.actions = Actions(Mock(settings=Mock(health=HEALTH)), None, Mock(), None)
         for each in self.replicas:
             self.loop.run_until_complete(each.supervisor.launch())
             monitor = Monitor(each.backend, self.fleet, self.client, HEALTH, Quiet())
@@ -206,13 +203,17 @@ class Lifecycle(RuleBasedStateMachine):
     @act()
     def operator_drains_or_undrains(self, replica):
         if replica.backend.drains:
-            self.controls.undrain(replica.backend)
+            self.actions.undrain(replica)
         else:
-            self.controls.drain(replica.backend, 1)
+            self.actions.drain(replica, 1)
 
     @act()
-    def operator_pauses_or_resumes(self, _):
-        (self.controls.resume if self.controls.paused_since else self.controls.pause)()
+    def operator_pauses_or_unpauses(self, replica):
+        self.pause_restarts(not replica.backend.snapshot.restarts_paused)
+
+    def pause_restarts(self, is_paused):
+        for each in self.replicas:
+            each.backend.pause_restarts(is_paused)
 
     @invariant()
     def promises_hold(self):
@@ -223,10 +224,10 @@ class Lifecycle(RuleBasedStateMachine):
             backend = each.backend
             each.expect(backend.state not in DOWN or not backend.leases, "no request stays on a dead engine")
             each.expect(
-                0 <= backend.evidence.answering <= backend.evidence.work <= len(backend.leases),
+                0 <= backend.traffic.answering <= backend.traffic.work <= len(backend.leases),
                 "work adds up",
             )
-            if backend.restarts_paused:
+            if backend.snapshot.restarts_paused:
                 each.waits_since = None
             if each.waits_since and each.has_served:
                 waited = self.loop.time() - each.waits_since
@@ -250,10 +251,10 @@ class Lifecycle(RuleBasedStateMachine):
 
     async def recover(self):
         """Whatever came before: once starts work and operators stand back, every engine serves again."""
-        self.controls.resume()
+        self.pause_restarts(False)
         for each in self.replicas:
             each.engine.next_start = Start.SERVES
-            self.controls.undrain(each.backend)
+            self.actions.undrain(each)
         for _ in range(TIME_TO_RECOVER):
             for each in self.replicas:
                 is_left_alone = self.restart.mode == "observe" and each.state in DOWN

@@ -2,22 +2,22 @@
 
 import pytest
 
-from proxy.policy.evidence import Canary, Evidence, Health
+from proxy.policy.evidence import Canary, Health
 from proxy.policy.state import State
-from tests.fleet.world import canary, due_at, health, state_at
+from tests.fleet.world import Run, canary, due_at, health, state_at
 
 STARTING, READY, DEAD = State.STARTING, State.READY, State.DEAD
 
 
 def loaded(**facts):
-    evidence = Evidence(born_at=0, **facts)
+    evidence = Run(**facts)
     health(evidence, Health.UNREACHABLE, 1)
     health(evidence, Health.OK, 2)
     return evidence
 
 
 def test_an_engine_that_was_up_before_lifeline_needs_no_canary():
-    evidence = Evidence(born_at=0)
+    evidence = Run()
     health(evidence, Health.OK, 0)
     assert state_at(0, evidence, STARTING) is READY
 

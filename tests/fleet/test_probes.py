@@ -7,9 +7,10 @@ from aiohttp import web
 
 from proxy.apis.routes import Task
 from proxy.config import HealthSettings
-from proxy.control.fleet.probes import Probes, parse_stats
+from proxy.control.fleet.backend import ManagedFleet
+from proxy.control.fleet.probes import Probes
 from proxy.engine.client import EngineClient, open_session
-from proxy.link.fleet import Fleet
+from proxy.engine.metrics import parse_stats
 from proxy.policy.evidence import Canary
 
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
@@ -42,7 +43,7 @@ class Stub:
 async def stub(aiohttp_raw_server):
     stub = Stub()
     server = await aiohttp_raw_server(stub.handle)
-    stub.backend = Fleet().add("stub", f"http://127.0.0.1:{server.port}", probe_key="key")
+    stub.backend = ManagedFleet().add("stub", f"http://127.0.0.1:{server.port}", authorization="Bearer key")
     async with open_session() as session:
         stub.canary = Probes(stub.backend, EngineClient(session), HealthSettings(timeout=30)).canary
         yield stub
@@ -107,12 +108,12 @@ async def test_what_an_answer_proves_once_a_canary_has_worked(stub, reply, expec
 
 async def test_a_model_that_fails_every_canary_but_serves_is_not_judged_by_them(stub):
     stub.replies[COMPLETIONS] = 500, ""
-    stub.backend.task, evidence = Task.GENERATE, stub.backend.evidence
+    stub.backend.traffic.task, evidence = Task.GENERATE, stub.backend.evidence
     assert await stub.canary() is Canary.INCONCLUSIVE
-    evidence.suspected_at = monotonic()
+    evidence.record_suspicion(monotonic())
     assert await stub.canary() is Canary.ERROR
-    evidence.progress_at = monotonic()
-    evidence.suspected_at = evidence.progress_at + 1
+    evidence.traffic.output_at = monotonic()
+    evidence.record_suspicion(evidence.progress_at + 1)
     assert await stub.canary() is Canary.INCONCLUSIVE
 
 

@@ -1,7 +1,12 @@
 """An engine's evidence on a clock that the test owns."""
 
+from dataclasses import replace
+
 from proxy.config import HealthSettings
-from proxy.policy.evidence import Canary, EngineStats, Evidence, Health
+from proxy.control.fleet.evidence import EvidenceRecorder
+from proxy.engine.metrics import EngineStats
+from proxy.link.lease import TrafficCounters
+from proxy.policy.evidence import Canary, Health, Observations
 from proxy.policy.health import judge
 from proxy.policy.probes import due_probes
 from proxy.policy.state import State
@@ -10,14 +15,30 @@ SETTINGS = HealthSettings()
 METRICS = EngineStats((1.0,), has_generated=True)
 
 
+class Run(EvidenceRecorder):
+    """Evidence to which a test may add anything."""
+
+    def __init__(self, born_at=0, **facts):
+        super().__init__(Observations(born_at, **facts), TrafficCounters())
+
+    def observe(self, **facts):
+        self._observed = replace(self._observed, **facts)
+
+    def set_work(self, now, work, answering=False):
+        self.traffic.work, self.traffic.answering, self.traffic.work_changed_at = work, work * answering, now
+
+    def token(self, now):
+        self.traffic.output_at = now
+
+
 def serving(*, metrics=True, work=0, answering=False):
     """An engine that was last seen well at time 0, and took its work then."""
-    evidence = Evidence(born_at=-100, has_served=True)
+    evidence = Run(born_at=-100, served_before=True)
     evidence.record_health(Health.OK, "", 0)
     canary(evidence, Canary.FINISHED, 0)
     evidence.record_stats(METRICS if metrics else EngineStats(), 0)
-    for _ in range(work):
-        evidence.add_work(1, answering, 0)
+    if work:
+        evidence.set_work(0, work, answering)
     return evidence
 
 

@@ -18,13 +18,12 @@ from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, 
 from proxy.apis.http import ResponseParser
 from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES, STORED_RESPONSES
-from proxy.control.engine_metrics import merge
-from proxy.control.fleet.probes import parse_stats
 from proxy.control.supervise.output import LineSplitter
 from proxy.diagnose.files import UnreadableLog, read_lines
 from proxy.diagnose.lines import printable
 from proxy.diagnose.phases import read_progress
 from proxy.diagnose.reader import LogReader
+from proxy.engine.metrics import merge, parse_stats
 from proxy.runtime.logs import redact
 from proxy.worker.stream.ask import Api
 from proxy.worker.stream.choices_leg import ChoicesLeg

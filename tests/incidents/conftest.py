@@ -4,28 +4,29 @@ from contextlib import asynccontextmanager
 import pytest
 
 from proxy.config import Settings
+from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.incidents.recorder import IncidentRecorder
-from proxy.link.fleet import Fleet
 from proxy.policy.state import State
 from proxy.runtime.logs import Logs
 
 KEY = "SECRET-probe-key"
 
 
-class Morgue:
-    """A coroner and one ready backend, with no engine behind it."""
+class Scene:
+    """An incident recorder and one ready backend, with no engine behind it."""
 
     def __init__(self, state_dir, http, **incidents):
         settings = Settings(state_dir=state_dir, incidents=incidents)
         self.directory = state_dir / "incidents"
-        self.fleet, self.logs = Fleet(), Logs(settings.log, [KEY])
-        self.coroner = IncidentRecorder(settings, self.fleet, self.logs, http)
+        self.fleet, self.logs = ManagedFleet(), Logs(settings.log, [KEY])
+        self.recorder = IncidentRecorder(settings, self.fleet, self.logs, http)
         self.backend = self.fleet.add("gpu-0", "", supervised=True)
+        self.tracker = self.recorder.track(self.backend)
         self.backend.move(State.READY, "/health answers")
 
     def log(self, *lines):
         for line in lines:
-            self.coroner.saw_line(self.backend, line)
+            self.tracker.saw_line(line)
 
     def crash(self, error):
         self.log(
@@ -40,7 +41,7 @@ class Morgue:
             self.backend.move(State(state), reason, hung=hung)
 
     async def saved(self):
-        await self.coroner.archive.flush()
+        await self.recorder.archive.flush()
         return self.on_disk()
 
     def on_disk(self):
@@ -48,21 +49,21 @@ class Morgue:
 
 
 @pytest.fixture
-def open_morgue(tmp_path, http, monkeypatch):
+def open_scene(tmp_path, http, monkeypatch):
     monkeypatch.setattr("proxy.control.incidents.archive.FLUSH_TIMEOUT", 30)  # The disk may be busy.
-    monkeypatch.setattr("proxy.control.incidents.inquest.SETTLE_AFTER", 60)
+    monkeypatch.setattr("proxy.control.incidents.tracker.SETTLE_AFTER", 60)
 
     @asynccontextmanager
     async def opened(state_dir=tmp_path / "state", **incidents):
-        morgue = Morgue(state_dir, http, **incidents)
-        async with morgue.coroner.at_work():
-            yield morgue
-        morgue.logs.sink.close()
+        scene = Scene(state_dir, http, **incidents)
+        async with scene.recorder.at_work():
+            yield scene
+        scene.logs.sink.close()
 
     return opened
 
 
 @pytest.fixture
-async def morgue(open_morgue):
-    async with open_morgue() as morgue:
-        yield morgue
+async def scene(open_scene):
+    async with open_scene() as scene:
+        yield scene

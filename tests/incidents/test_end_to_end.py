@@ -7,7 +7,7 @@ import pytest
 
 from tests.failures.clients import HELLO, error_of, post
 from tests.harness.waiting import eventually
-from tests.incidents.test_coroner import ILLEGAL
+from tests.incidents.test_recorder import ILLEGAL
 
 
 async def test_a_death_is_explained_to_clients_and_operators_and_outlives_lifeline(stage):

@@ -87,41 +87,41 @@ def test_an_id_cannot_name_a_file_elsewhere(tmp_path):
     assert store.load("../other") is None
 
 
-async def test_earlier_incidents_are_listed_and_damaged_or_newer_files_are_passed_over(morgue):
-    morgue.directory.mkdir(parents=True)
+async def test_earlier_incidents_are_listed_and_damaged_or_newer_files_are_passed_over(scene):
+    scene.directory.mkdir(parents=True)
     newer = VERSION_1.replace(b'"version": 1', b'"version": 2')
     for index, data in enumerate((VERSION_1, newer, VERSION_1[:200], b"", b"\xff", b"[]", b"[" * 10**5)):
-        (morgue.directory / f"20260301-031502417-00000{index}.json").write_bytes(data)
-    os.mkfifo(morgue.directory / "20260301-031502417-ffffff.json")
-    morgue.move("dead")
+        (scene.directory / f"20260301-031502417-00000{index}.json").write_bytes(data)
+    os.mkfifo(scene.directory / "20260301-031502417-ffffff.json")
+    scene.move("dead")
 
-    listed = await morgue.coroner.archive.incidents()
+    listed = await scene.recorder.archive.incidents()
 
     assert sorted(incident.backend for incident in listed) == ["gpu-0", "replica-0"]
 
 
 async def test_a_full_disk_is_reported_once_and_the_incident_is_saved_when_there_is_room(
-    open_morgue, monkeypatch, capfd
+    open_scene, monkeypatch, capfd
 ):
     monkeypatch.setattr("proxy.control.incidents.archive.RETRY_AFTER", 0.01)
-    async with open_morgue() as morgue:
+    async with open_scene() as scene:
         with monkeypatch.context() as full:
             full.setattr(os, "fsync", no_space)
-            morgue.move("dead")
-            await morgue.coroner.before_kill(morgue.backend, None)
-            await eventually(lambda: morgue.coroner.archive.failures > 2)
-            assert (len(await morgue.coroner.archive.incidents()), morgue.on_disk()) == (1, [])
-        await eventually(morgue.on_disk)
+            scene.move("dead")
+            await scene.tracker.before_kill(None)
+            await eventually(lambda: scene.recorder.archive.failures > 2)
+            assert (len(await scene.recorder.archive.incidents()), scene.on_disk()) == (1, [])
+        await eventually(scene.on_disk)
     assert capfd.readouterr().err.count("No space left") == 1
 
 
-async def test_a_hung_disk_holds_up_neither_the_loop_nor_the_kill(morgue, monkeypatch):
+async def test_a_hung_disk_holds_up_neither_the_loop_nor_the_kill(scene, monkeypatch):
     entered, released = threading.Event(), threading.Event()
     monkeypatch.setattr(os, "fsync", lambda _: (entered.set(), released.wait(60)))
     monkeypatch.setattr("proxy.control.incidents.archive.FLUSH_TIMEOUT", 0.05)
-    morgue.move("dead")
+    scene.move("dead")
     await eventually(entered.is_set)
-    await asyncio.wait_for(morgue.coroner.before_kill(morgue.backend, None), 30)
-    assert morgue.on_disk() == []
+    await asyncio.wait_for(scene.tracker.before_kill(None), 30)
+    assert scene.on_disk() == []
     released.set()
-    await eventually(morgue.on_disk)
+    await eventually(scene.on_disk)

@@ -38,32 +38,32 @@ async def receiver(monkeypatch):
     ("answers", "failures"), [([200], 0), ([500, 429, 204], 0), ([503] * 4, 1), ([404], 1), ([307], 1)]
 )
 async def test_only_passing_failures_are_retried_and_the_url_is_never_logged(
-    receiver, open_morgue, capfd, answers, failures
+    receiver, open_scene, capfd, answers, failures
 ):
     receiver.answers += [*answers, 200]
-    async with open_morgue(webhook=receiver.url) as morgue:
-        morgue.move("dead", "restarting", "starting", "dead")
-        await morgue.coroner.before_kill(morgue.backend, None)
-        morgue.logs.show_engine_output("gpu-0", f"LIFELINE_INCIDENTS__WEBHOOK={receiver.url}")
+    async with open_scene(webhook=receiver.url) as scene:
+        scene.move("dead", "restarting", "starting", "dead")
+        await scene.tracker.before_kill(None)
+        scene.logs.show_engine_output("gpu-0", f"LIFELINE_INCIDENTS__WEBHOOK={receiver.url}")
         await eventually(lambda: not receiver.answers)
 
     kinds = [body["incident"]["kind"] for body in receiver.bodies]
     assert kinds == ["death"] * len(answers) + ["failed_start"]
     log = capfd.readouterr().err
-    assert (log.count("webhook failed"), morgue.coroner.webhook.failures) == (failures, failures)
+    assert (log.count("webhook failed"), scene.recorder.webhook.failures) == (failures, failures)
     assert "SECRET" not in log
 
 
 @pytest.mark.parametrize("listens", [True, False])
-async def test_a_silent_or_absent_receiver_is_given_up(receiver, open_morgue, capfd, monkeypatch, listens):
+async def test_a_silent_or_absent_receiver_is_given_up(receiver, open_scene, capfd, monkeypatch, listens):
     monkeypatch.setattr("proxy.control.incidents.webhook.TIMEOUT", 0.05 if listens else 30)
     receiver.answers += [None] * 4
     if not listens:
         await receiver.close()
-    async with open_morgue(webhook=receiver.url) as morgue:
-        morgue.move("dead")
-        await morgue.coroner.before_kill(morgue.backend, None)
-        await eventually(lambda: morgue.coroner.webhook.failures)
+    async with open_scene(webhook=receiver.url) as scene:
+        scene.move("dead")
+        await scene.tracker.before_kill(None)
+        await eventually(lambda: scene.recorder.webhook.failures)
     log = capfd.readouterr().err
     assert ("TimeoutError" if listens else "ClientConnectorError") in log
     assert "SECRET" not in log

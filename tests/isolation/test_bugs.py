@@ -37,7 +37,7 @@ async def test_jobs_start_again_and_the_engine_is_left_alone(stage, with_bugs):
     jobs = [
         "proxy.control.reloading:Reloader.run",
         "proxy.control.fleet.reconciler:Reconciler.run",
-        "proxy.control.fleet.roster:Roster.run",
+        "proxy.control.fleet.replicas:Replicas.run",
         "proxy.link.directory:Directory.run",
         "proxy.control.fleet.monitor:Monitor.run",
         "proxy.control.incidents.archive:Archive.run",
@@ -57,7 +57,11 @@ async def test_jobs_start_again_and_the_engine_is_left_alone(stage, with_bugs):
 
 async def test_a_death_is_survived_although_its_listeners_fail_and_its_restart_does_once(stage, with_bugs):
     proxy = await with_bugs(
-        f"proxy.control.incidents.recorder:IncidentRecorder._inquest*{ALWAYS}",
+        f"proxy.control.incidents.tracker:IncidentTracker.on_change*{ALWAYS}",
+        f"proxy.control.incidents.tracker:IncidentTracker.settle*{ALWAYS}",
+        f"proxy.control.incidents.engine_run:EngineRun.feed*{ALWAYS}",
+        f"proxy.control.incidents.engine_run:EngineRun.take_exit*{ALWAYS}",
+        f"proxy.control.incidents.recent:RecentIncidents.note*{ALWAYS}",
         f"proxy.control.fleet.metrics:FleetMetrics.record_change*{ALWAYS}",
         "proxy.control.supervise.drivers.process:ProcessDriver._restart",
     )

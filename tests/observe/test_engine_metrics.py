@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.control.engine_metrics import merge
+from proxy.engine.metrics import merge
 from tests.forwarding.scripted import answer, sends
 from tests.harness.waiting import eventually
 

@@ -3,11 +3,11 @@
 import pytest
 
 from proxy.control.admin.advice import reason_for
-from proxy.control.page.timeline import MAX_DEPARTED, MAX_SPELLS, Timeline
+from proxy.control.fleet.backend import ManagedFleet
+from proxy.control.page.timeline import MAX_DEPARTED, MAX_PERIODS, Timeline
 from proxy.control.page.traffic import STEP, Traffic
 from proxy.link.backend import Drain
 from proxy.link.counters import LATENCY_BUCKETS, RequestCounters
-from proxy.link.fleet import Fleet
 from proxy.policy.state import State
 from proxy.runtime.metrics import Metrics
 
@@ -23,13 +23,13 @@ class Clock:
 
 @pytest.fixture
 def scene():
-    fleet, clock = Fleet(), Clock()
+    fleet, clock = ManagedFleet(), Clock()
     timeline = Timeline(fleet, WINDOW, clock, lambda backend: reason_for(backend).replace("the-key", "***"))
     return fleet, clock, timeline
 
 
 def states(timeline, name):
-    return [spell.state for spell in timeline.since(0)[name]]
+    return [period.state for period in timeline.since(0)[name]]
 
 
 async def test_a_drain_is_a_state_and_the_state_at_the_windows_start_is_kept(scene):
@@ -37,7 +37,7 @@ async def test_a_drain_is_a_state_and_the_state_at_the_windows_start_is_kept(sce
     backend = fleet.add("a", "http://a")
     backend.move(State.READY, "it took the-key")
     clock.now += 10 * WINDOW
-    fleet.drain(backend, Drain.OPERATOR, 1)
+    backend.drain(Drain.OPERATOR, 1)
     backend.move(State.SUSPECT, "hidden by the drain")
     backend.move(State.DEAD, "it exited")
     assert states(timeline, "a") == ["ready", "draining", "dead"]
@@ -48,14 +48,14 @@ async def test_flapping_and_churn_are_bounded(scene):
     fleet, clock, timeline = scene
     flapping = fleet.add("flapping", "http://a")
     fleet.add("quiet", "http://b").move(State.DEAD, "it exited")
-    for _ in range(MAX_SPELLS):
+    for _ in range(MAX_PERIODS):
         flapping.move(State.READY, "")
         flapping.move(State.SUSPECT, "")
     for index in range(2 * MAX_DEPARTED):
         clock.now += 0.01
         fleet.remove(fleet.add(f"pod-{index}", "http://c"))
     assert (len(states(timeline, "flapping")), states(timeline, "quiet")) == (
-        MAX_SPELLS,
+        MAX_PERIODS,
         ["starting", "dead"],
     )
     assert len(timeline.since(0)) == 2 + MAX_DEPARTED

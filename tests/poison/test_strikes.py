@@ -3,8 +3,8 @@
 import pytest
 
 from proxy.diagnose.diagnosis import Diagnosis, Scope
-from proxy.policy.evidence import Evidence
 from proxy.policy.poison import HEAD_START, Death, Manner, Strike, Suspect, is_enough
+from tests.fleet.world import Run
 
 
 def death(cause=None, scope=Scope.REPLICA, **known):
@@ -61,7 +61,7 @@ def test_the_more_else_could_explain_the_deaths_the_more_it_takes(strikes, other
         strike(of=death("shm_exhausted", Scope.CONFIG)),
         strike(of=death("host_oom_kill")),
         strike(seen_as=Manner.HUNG),
-        strike(evidence=Evidence(0, progress_at=5)),
+        strike(evidence=Run(progress_at=5)),
     ],
     ids=["sigterm", "poison", "hardware", "config", "sigkill", "hang", "lived-on"],
 )

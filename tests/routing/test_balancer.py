@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -12,7 +13,7 @@ from proxy.apis import conversation
 from proxy.apis.intent import read_intent
 from proxy.apis.routes import RouteTable
 from proxy.config.routing import RoutingSettings
-from proxy.link.fleet import Fleet
+from proxy.control.fleet.backend import ManagedFleet
 from proxy.policy.routing import LONGEST_DISPLACEMENT, Balancer, by_conversation
 
 SETTINGS = RoutingSettings()
@@ -20,11 +21,14 @@ CONVERSATIONS = [conversation.named(b"%d" % number) for number in range(4000)]
 
 
 def idle(*weights):
-    fleet = Fleet()
+    fleet = ManagedFleet()
     for number, weight in enumerate(weights):
-        backend = fleet.add(f"gpu-{number}", f"http://gpu-{number}:8000")
-        backend.weight, backend.serving_since = weight, 0
+        fleet.add(f"gpu-{number}", f"http://gpu-{number}:8000", weight=weight, serving_since=0)
     return dict.fromkeys(fleet.backends, 0)
+
+
+def bring_back(backend, now):
+    backend._snapshot = replace(backend.snapshot, deaths=1, serving_since=now)
 
 
 def homes(loads, now=1000):
@@ -44,7 +48,7 @@ def test_a_returning_engine_gains_its_share_slowly_and_only_its_own():
     loads = idle(1, 1)
     returning = next(iter(loads))
     before = homes(loads)
-    returning.deaths, returning.serving_since = 1, 1000
+    bring_back(returning, 1000)
     assert [shares(loads, 1000 + age)[0] for age in (0, 15, 30)] == pytest.approx(
         [1 / 11, 1 / 3, 1 / 2], abs=0.02
     )
@@ -57,7 +61,8 @@ def test_a_returning_engine_gains_its_share_slowly_and_only_its_own():
 def test_an_empty_returning_engine_is_not_flooded(policy):
     loads, balancer = dict.fromkeys(idle(1, 1), 50), Balancer()
     returning = next(iter(loads))
-    loads[returning], returning.deaths, returning.serving_since = 0, 1, 1000
+    loads[returning] = 0
+    bring_back(returning, 1000)
     for _ in range(50):
         loads[balancer.by_turns(loads, RoutingSettings(policy=policy), 1000)] += 1
     assert 0 < loads[returning] <= 10

@@ -2,16 +2,17 @@
 
 import asyncio
 import re
+from unittest.mock import Mock
 
 import pytest
 
 from proxy.config import Live, Settings
+from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.dns import UnresolvedError
 from proxy.control.fleet.reconciler import Reconciler
-from proxy.control.fleet.roster import Roster
+from proxy.control.fleet.replicas import Replicas
 from proxy.engine.client import EngineClient
 from proxy.link.directory import Directory
-from proxy.link.fleet import Fleet
 from proxy.policy.state import State
 from proxy.runtime.logs import Logs
 from tests.failures.clients import post
@@ -39,10 +40,11 @@ async def follow(stage):
         return list(records)
 
     live = Live(Settings(backends=["dns+engines:8000"], routing={"refresh_interval": 0.02}))
-    fleet, logs = Fleet(), Logs(live.settings.log, ())
-    roster = Roster(live, fleet, EngineClient(stage.http), logs, None)
+    fleet, logs = ManagedFleet(), Logs(live.settings.log, ())
+    replicas = Replicas(live, fleet, EngineClient(stage.http), logs, Mock(), None)
     tasks = [
-        asyncio.create_task(job.run()) for job in (roster, Reconciler(live, fleet, roster, logs.log, lookup))
+        asyncio.create_task(job.run())
+        for job in (replicas, Reconciler(live, replicas, None, logs.log, lookup))
     ]
 
     async def publish(*engines):
@@ -85,16 +87,16 @@ async def test_a_reload_during_a_slow_lookup_is_followed_up_and_keeps_the_models
         return Settings(backends=backends, routing={"refresh_interval": "1h"})
 
     leaving = {"url": (await stage.simulator()).url, "models": ["moving"]}
-    live, fleet, client = Live(settings(leaving, "dns+first:80")), Fleet(), EngineClient(stage.http)
+    live, fleet, client = Live(settings(leaving, "dns+first:80")), ManagedFleet(), EngineClient(stage.http)
     logs, directory = Logs(live.settings.log, ()), Directory(fleet, client, lambda: 3600)
-    roster = Roster(live, fleet, client, logs, None)
-    lineup = Reconciler(live, fleet, roster, logs.log, lookup)
-    lineup.apply_new_settings()
+    replicas = Replicas(live, fleet, client, logs, Mock(), None)
+    reconciler = Reconciler(live, replicas, None, logs.log, lookup)
+    reconciler.apply_new_settings()
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(job.run()) for job in (roster, lineup)]
+        tasks = [group.create_task(job.run()) for job in (replicas, reconciler)]
         await eventually(lambda: asked)
         live.settings = settings("dns+second:80")
-        lineup.apply_new_settings()
+        reconciler.apply_new_settings()
         await eventually(lambda: not fleet.backends)
         assert list(directory.cards()) == ["moving"]
         answers.release()

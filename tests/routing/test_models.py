@@ -7,9 +7,9 @@ import anthropic
 import openai
 import pytest
 
+from proxy.control.fleet.backend import ManagedFleet
 from proxy.engine.client import Reply
 from proxy.link.directory import Directory
-from proxy.link.fleet import Fleet
 from proxy.policy.state import State
 from tests.failures.clients import HELLO, Clients, error_of, post, route_of
 from tests.forwarding import raw_http
@@ -211,7 +211,7 @@ async def test_clients_cannot_have_a_large_fleet_asked_again_and_again(size, rou
             self.questions += 1
             return Reply(404, b"")
 
-    fleet, engines = Fleet(), Engines()
+    fleet, engines = ManagedFleet(), Engines()
     for index in range(size):
         fleet.add(f"backend-{index}", "").move(State.READY, "it answers")
     directory = Directory(fleet, engines, lambda: 3600)

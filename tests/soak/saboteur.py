@@ -29,19 +29,19 @@ def leak(lifeline, kept):
         os.open(os.devnull, os.O_RDONLY),
         subprocess.Popen(["true"]),  # Never waited for.
         b"x" * 16 * MIB,
-        Lease(lifeline.parts.fleet.backends[0], Mock(), None),
+        Lease(lifeline.link.fleet.backends[0], Mock(), None),
     ]
 
 
 def misbehave(lifeline):
-    fleet = lifeline.parts.fleet
+    fleet = lifeline.link.fleet
     for connection in psutil.Process().net_connections():
         if connection.raddr and connection.laddr.port == lifeline.main.port:
             with socket.fromfd(connection.fd, connection.family, connection.type) as client:
                 client.shutdown(socket.SHUT_WR)
     fleet.backends[1].condemn("on a whim")
-    lifeline.parts.path.poison.quarantine.add(Entry("whim", "chat", "whim", "unknown", None, 0, math.inf))
-    fleet.drain = Mock(side_effect=RuntimeError)
+    lifeline.link.quarantine.add(Entry("whim", "chat", "whim", "unknown", None, 0, math.inf))
+    type(fleet.backends[0]).drain = Mock(side_effect=RuntimeError)
     raise RuntimeError
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from proxy.config import FallbackSettings
-from proxy.control.supervise.fallbacks import apply_fallbacks
+from proxy.control.supervise.fallbacks import with_fallbacks
 from proxy.control.supervise.triton import TritonCache
 from proxy.engine.command_line import CommandLine
 from tests.harness.processes import SIMULATE
@@ -126,5 +126,5 @@ async def test_a_fallback_that_cannot_start_is_withdrawn(stage):
 
 def test_a_fallback_removes_flags_with_their_values():
     command = CommandLine(["vllm", "serve", "m", "--a_b", "--c", "-1", "--d=2", "--e", "3"], {})
-    apply_fallbacks(command, [FallbackSettings(remove_args="--a-b --c --d", args="--f 4")])
+    command = with_fallbacks(command, [FallbackSettings(remove_args="--a-b --c --d", args="--f 4")], None)
     assert command.argv == ["vllm", "serve", "m", "--e", "3", "--f", "4"]

@@ -5,13 +5,13 @@ from contextlib import asynccontextmanager
 from unittest.mock import AsyncMock, Mock
 
 from proxy.config import HealthSettings, RestartSettings
+from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.monitor import Monitor
 from proxy.control.supervise.drivers.base import Driver, DriverError
 from proxy.control.supervise.permits import KillPermits
 from proxy.control.supervise.supervisor import Supervisor
 from proxy.diagnose.catalogue import load_catalogue
 from proxy.engine.client import EngineClient
-from proxy.link.fleet import Fleet
 from proxy.policy.state import State
 from tests.harness.waiting import eventually
 
@@ -30,7 +30,7 @@ class Recorder(Driver):
 
 @asynccontextmanager
 async def supervised(stage, *, is_child=False, launch_error=None, **settings):
-    fleet, events = Fleet(), []
+    fleet, events = ManagedFleet(), []
     backend = fleet.add("gpu", (await stage.simulator()).url, supervised=is_child)
 
     async def before_kill(*_):
@@ -38,9 +38,9 @@ async def supervised(stage, *, is_child=False, launch_error=None, **settings):
         await backend.changed.until(lambda: backend.state is not State.DEAD, 0.3)
         events.append("saved")
 
-    witness, permits = Mock(before_kill=AsyncMock(side_effect=before_kill)), KillPermits(fleet, 1)
+    incidents, permits = Mock(before_kill=AsyncMock(side_effect=before_kill)), KillPermits(fleet, 1)
     restart = RestartSettings(backoff=0.01, **settings)
-    supervisor = Supervisor(backend, fleet, Recorder(events), permits, witness, restart, Mock())
+    supervisor = Supervisor(backend, Recorder(events), permits, incidents, restart, Mock())
     monitor = Monitor(backend, fleet, EngineClient(stage.http), HealthSettings(interval=0.05), Mock())
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(job) for job in (supervisor.run(launch_error), monitor.run())]
@@ -67,11 +67,11 @@ async def test_observe_mode_condemns_nothing(stage):
 async def test_a_fallback_in_force_shows_on_the_backend(stage):
     fallbacks = {"segfault": {"args": "--enforce-eager"}}
     async with supervised(stage, is_child=True, fallbacks=fallbacks) as (backend, _):
-        backend.diagnosis = load_catalogue().diagnose("segfault", was_serving=True)
+        backend.set_diagnosis(load_catalogue().diagnose("segfault", was_serving=True))
         for expected in ((), ("segfault",)):
             backend.condemn("it crashed")
             await eventually(lambda: backend.state is State.READY)
-            assert backend.fallbacks == expected
+            assert backend.fallbacks.in_force == expected
 
 
 async def test_a_launch_that_met_a_shortage_is_soon_tried_again(stage):

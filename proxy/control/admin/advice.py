@@ -2,8 +2,8 @@
 
 from time import monotonic
 
-from proxy.control.admin.crew import counted, is_leaving
 from proxy.control.admin.shapes import BackendAction, BackendStatus, Condition, Traffic
+from proxy.control.fleet.backend import ManagedBackend
 from proxy.link.backend import Backend, Drain
 from proxy.policy.sidecar import describe
 from proxy.policy.state import DOWN, UP, State
@@ -20,16 +20,16 @@ def reason_for(backend: Backend) -> str:
         return "an operator is restarting it" if Drain.RESTART in backend.drains else "an operator drained it"
     if backend.is_stalled:
         return f"no progress for {backend.evidence.silence(monotonic()):.0f}s"
-    detail = backend.evidence.health_detail
+    detail = backend.evidence.observed.health_detail
     if backend.state is State.STARTING and not backend.supervised and detail:
         return f"{backend.reason}: {detail}"
     return backend.reason
 
 
-def advice_for(backend: Backend, *, has_driver: bool, only_observes: bool) -> str | None:
+def advice_for(backend: ManagedBackend, *, has_driver: bool, only_observes: bool) -> str | None:
     """None if there is nothing to do."""
     name, state = backend.name, backend.state
-    if is_leaving(backend) or Drain.RESTART in backend.drains:
+    if backend.is_leaving or Drain.RESTART in backend.drains:
         return None
     if backend.is_looked_after and state not in UP and Drain.OPERATOR not in backend.drains:
         return (
@@ -39,7 +39,7 @@ def advice_for(backend: Backend, *, has_driver: bool, only_observes: bool) -> st
         return f"Restarts do not help. Mend the cause, then run `lifeline reset {name}`."
     if state in DOWN and not has_driver:
         return None if backend.driven else "Lifeline cannot restart it. Restart its engine, and it rejoins."
-    if state in DOWN and backend.restarts_paused:
+    if state in DOWN and backend.snapshot.restarts_paused:
         return f"Restarts are paused. Run `lifeline resume`, or `lifeline restart {name}`."
     if Drain.OPERATOR in backend.drains:
         return f"`lifeline undrain {name}` puts it back in service."
@@ -53,7 +53,7 @@ def advice_for(backend: Backend, *, has_driver: bool, only_observes: bool) -> st
         return "If this lasts, check that its engine runs, and its address."
     if state is State.SLEEPING:
         return "Wake or resume its engine, and it rejoins."
-    if state in UP and backend.fallbacks:
+    if state in UP and backend.fallbacks.in_force:
         return "It runs with restart.fallbacks. To keep them, put them in its command."
     return None
 
@@ -63,7 +63,7 @@ def advice_while_spared(backend: Backend) -> str:
 
 
 def actions_for(backend: Backend, *, may_restart: bool) -> list[BackendAction]:
-    if is_leaving(backend):
+    if backend.is_leaving:
         return []
     actions: list[BackendAction] = ["undrain" if Drain.OPERATOR in backend.drains else "drain"]
     if may_restart:
@@ -97,6 +97,10 @@ def summarise(backends: list[BackendStatus], traffic: Traffic) -> str:
     else:
         said.append("No request was lost.")
     return " ".join(said)
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number} {thing}{'' if number == 1 else 's'}"
 
 
 def _cause_of(backend: BackendStatus) -> str:

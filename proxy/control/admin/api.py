@@ -1,7 +1,7 @@
 """The routes under /admin/v1. Each action is logged and announced, whether it is done or refused."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -11,18 +11,17 @@ from aiohttp import web
 from structlog.typing import FilteringBoundLogger
 
 from proxy.control.admin import shapes
-from proxy.control.admin.controls import Controls
-from proxy.control.admin.crew import Crew
+from proxy.control.admin.actions import Actions
 from proxy.control.admin.events import TYPES, Events
 from proxy.control.admin.openapi import describe
 from proxy.control.admin.operations import PREFIX, Operation, read_body
 from proxy.control.admin.replies import Code, RefusalError, reply
 from proxy.control.admin.restarts import Restarts
-from proxy.control.admin.routes import Routes
-from proxy.control.admin.status import Reporter
+from proxy.control.admin.status import FleetStatus
+from proxy.control.fleet.replicas import Replica
 from proxy.control.incidents.archive import Archive
+from proxy.control.reloading import Reloader
 from proxy.diagnose.incident import NAME_BYTES, Incident, clip
-from proxy.link.backend import Backend
 from proxy.link.quarantine import Entry, Quarantine
 
 DEFAULT_INCIDENTS = 50
@@ -33,25 +32,26 @@ _INCIDENT_QUERY: dict[str, dict[str, Any]] = {
 }
 _EVENT_QUERY = {"types": {"type": "string", "default": ",".join(TYPES)}}
 
-Request = web.BaseRequest
+Request = web.Request
 
 
 @dataclass(frozen=True, slots=True)
 class Api:
-    crew: Crew
-    reporter: Reporter
-    controls: Controls
+    actions: Actions
+    status: FleetStatus
     restarts: Restarts
+    reloader: Reloader
     events: Events
     archive: Archive
     quarantine: Quarantine
-    reload: Callable[[shapes.RestartOrder], Coroutine[Any, Any, shapes.Reloaded]]
     audit: FilteringBoundLogger
-    _actions: set[asyncio.Task[web.Response]] = field(default_factory=set, init=False)
+    _running: set[asyncio.Task[web.Response]] = field(default_factory=set, init=False)
 
-    def add_to(self, routes: Routes) -> None:
-        for operation in self._operations():
-            routes.add(operation.method, PREFIX + operation.path, partial(self._handle, operation))
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.route(operation.method, PREFIX + operation.path, partial(self._handle, operation))
+            for operation in self._operations()
+        ]
 
     def _operations(self) -> list[Operation]:
         one, restart, entry = "/backends/{name}", "/restarts/{id}", "/quarantine/{fingerprint}"
@@ -80,7 +80,7 @@ class Api:
             Operation("pause", "POST", "/pause", "Pause automatic restarts.",
                       self._pause, shapes.PauseOutcome),
             Operation("resume", "POST", "/resume", "Resume automatic restarts.",
-                      self._resume, shapes.PauseOutcome),
+                      self._unpause, shapes.PauseOutcome),
             Operation("reload", "POST", "/reload", "Read the settings, keys and certificates again.",
                       self._reload, shapes.Reloaded, order, refusals=(Code.RELOAD_FAILED,)),
             Operation("list_incidents", "GET", "/incidents", "Those in the state directory.",
@@ -103,8 +103,8 @@ class Api:
             return result if isinstance(result, web.StreamResponse) else reply(result)
         # A client that hangs up must not leave an action half done, or unlogged.
         action = asyncio.create_task(self._act(operation, request, request.remote))
-        self._actions.add(action)
-        action.add_done_callback(self._actions.discard)
+        self._running.add(action)
+        action.add_done_callback(self._running.discard)
         return await asyncio.shield(action)
 
     async def _act(self, operation: Operation, request: Request, peer: str | None) -> web.Response:
@@ -127,7 +127,7 @@ class Api:
         outcome: Literal["ok", "refused"],
         detail: str,
     ) -> None:
-        named = request.get("name") or request.get("id") or request.get("fingerprint")
+        named = next(iter(request.match_info.values()), None)
         event = shapes.ActionEvent(
             shapes.now(), operation.name, named and clip(named, NAME_BYTES), outcome, detail, peer
         )
@@ -136,47 +136,47 @@ class Api:
         self.events.publish("action", event)
 
     async def _status(self, _: Request, __: None) -> shapes.Status:
-        return self.reporter.status()
+        return self.status.of_fleet()
 
     async def _events(self, request: Request, _: None) -> web.StreamResponse:
-        return await self.events.stream(request, self.reporter.status)
+        return await self.events.stream(request, self.status.of_fleet)
 
     async def _backend(self, request: Request, _: None) -> shapes.BackendStatus:
-        return self.reporter.backend(self.crew.named(request["name"]))
+        return self.status.of(self.actions.named(request.match_info["name"]))
 
     async def _drain(self, request: Request, order: shapes.DrainOrder) -> shapes.BackendOutcome:
-        return self._outcome(request, partial(self.controls.drain, timeout=order.timeout))
+        return self._outcome(request, partial(self.actions.drain, timeout=order.timeout))
 
     async def _undrain(self, request: Request, _: object) -> shapes.BackendOutcome:
-        return self._outcome(request, self.controls.undrain)
+        return self._outcome(request, self.actions.undrain)
 
     async def _reset(self, request: Request, _: object) -> shapes.BackendOutcome:
-        return self._outcome(request, self.controls.reset)
+        return self._outcome(request, self.actions.reset)
 
-    def _outcome(self, request: Request, act: Callable[[Backend], str]) -> shapes.BackendOutcome:
-        backend = self.crew.named(request["name"])
-        return shapes.BackendOutcome(act(backend), self.reporter.backend(backend))
+    def _outcome(self, request: Request, act: Callable[[Replica], str]) -> shapes.BackendOutcome:
+        replica = self.actions.named(request.match_info["name"])
+        return shapes.BackendOutcome(act(replica), self.status.of(replica))
 
     async def _restart(self, request: Request, order: shapes.RestartOrder) -> shapes.Restart:
-        return self.restarts.begin_one(self.crew.named(request["name"]), order)
+        return self.restarts.begin_one(self.actions.named(request.match_info["name"]), order)
 
     async def _restart_all(self, _: Request, order: shapes.RestartOrder) -> shapes.Restart:
         return self.restarts.begin_all(order)
 
     async def _find_restart(self, request: Request, _: None) -> shapes.Restart:
-        return self.restarts.find(request["id"])
+        return self.restarts.find(request.match_info["id"])
 
     async def _cancel_restart(self, request: Request, _: object) -> shapes.Restart:
-        return self.restarts.cancel(request["id"])
+        return self.restarts.cancel(request.match_info["id"])
 
     async def _pause(self, _: Request, __: object) -> shapes.PauseOutcome:
-        return shapes.PauseOutcome(self.controls.pause(), self.controls.paused_since)
+        return shapes.PauseOutcome(self.actions.pause(), self.actions.replicas.paused_since)
 
-    async def _resume(self, _: Request, __: object) -> shapes.PauseOutcome:
-        return shapes.PauseOutcome(self.controls.resume(), self.controls.paused_since)
+    async def _unpause(self, _: Request, __: object) -> shapes.PauseOutcome:
+        return shapes.PauseOutcome(self.actions.unpause(), self.actions.replicas.paused_since)
 
     async def _reload(self, _: Request, order: shapes.RestartOrder) -> shapes.Reloaded:
-        reloaded = await self.reload(order)
+        reloaded = await self.reloader.reload(order)
         if reloaded.error:
             raise RefusalError(Code.RELOAD_FAILED, f"The old settings stay in force: {reloaded.error}")
         return reloaded
@@ -189,7 +189,7 @@ class Api:
         return shapes.IncidentList([shapes.IncidentSummary.of(each) for each in found[: int(limit)]])
 
     async def _incident(self, request: Request, _: None) -> Incident:
-        if (incident := await self.archive.find(request["id"])) is None:
+        if (incident := await self.archive.find(request.match_info["id"])) is None:
             raise RefusalError(Code.NOT_FOUND, "No incident has that id.")
         return incident
 
@@ -207,7 +207,7 @@ class Api:
         return shapes.Quarantined.of(entry)
 
     def _entry(self, request: Request) -> Entry:
-        if (entry := self.quarantine.find(request["fingerprint"])) is None:
+        if (entry := self.quarantine.find(request.match_info["fingerprint"])) is None:
             raise RefusalError(Code.NOT_FOUND, "No request with this fingerprint is in quarantine.")
         return entry
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from proxy.control.admin.replies import SAFE_HEADERS, Code, RefusalError, encode
+from proxy.control.admin.replies import Code, RefusalError, encode
 from proxy.control.admin.shapes import ActionEvent, IncidentSummary, StateEvent, Status
 from proxy.diagnose.incident import Incident
 from proxy.runtime.notifier import Notifier
@@ -25,7 +25,7 @@ class _Reader:
     hang_up: Callable[[], None]
     backlog: bytearray = field(default_factory=bytearray)
     status: bytes = b""  # Only the newest is worth sending.
-    news: Notifier = field(default_factory=Notifier)
+    changed: Notifier = field(default_factory=Notifier)
 
 
 class Events:
@@ -40,7 +40,7 @@ class Events:
             frame = _frame(kind, event)
             for reader in readers:
                 reader.backlog += frame
-                reader.news.fire()
+                reader.changed.fire()
                 if len(reader.backlog) > MAX_BACKLOG:
                     self._readers.discard(reader)
                     reader.hang_up()
@@ -73,7 +73,7 @@ class Events:
                 frame = _frame("status", status())
                 for reader in readers:
                     reader.status = frame
-                    reader.news.fire()
+                    reader.changed.fire()
             await asyncio.sleep(STATUS_SPACING)
 
     async def stream(self, request: web.BaseRequest, status: Callable[[], Status]) -> web.StreamResponse:
@@ -82,8 +82,9 @@ class Events:
             raise RefusalError(Code.BAD_REQUEST, f"types takes any of {','.join(TYPES)}.")
         if len(self._readers) >= MAX_READERS:
             raise RefusalError(Code.TOO_MANY_READERS, f"The stream already has {MAX_READERS} readers.")
-        response = web.StreamResponse(headers={**SAFE_HEADERS, "X-Accel-Buffering": "no"})
-        response.content_type = "text/event-stream"
+        response = web.StreamResponse(
+            headers={"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
+        )
         if request.method == "HEAD" or request.transport is None:
             return response
         reader = _Reader(types, request.transport.abort)
@@ -105,7 +106,7 @@ class Events:
 
 async def _pass_on(reader: _Reader, response: web.StreamResponse) -> None:
     while True:
-        await reader.news.until(lambda: reader.backlog or reader.status, KEEPALIVE)
+        await reader.changed.until(lambda: reader.backlog or reader.status, KEEPALIVE)
         data = bytes(reader.backlog) + reader.status
         reader.backlog, reader.status = bytearray(), b""
         async with asyncio.timeout(WRITE_TIMEOUT):

@@ -3,14 +3,19 @@
 import hmac
 import ipaddress
 from collections.abc import Callable
+from time import monotonic
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from structlog.typing import FilteringBoundLogger
 
 from proxy.config import Live
 from proxy.config.credentials import digest
 from proxy.control.admin.replies import Code, RefusalError
+from proxy.diagnose.incident import NAME_BYTES, clip
+from proxy.policy.evidence import NEVER
 
+DENIALS_LOGGED_EVERY = 1.0  # Anyone can cause one.
 HOW_TO_ENABLE = (
     "admin_host is not a loopback address and no token is set, so the admin port serves only /metrics and "
     "/livez. Set admin_token_file or LIFELINE_ADMIN_TOKEN for the rest"
@@ -18,28 +23,35 @@ HOW_TO_ENABLE = (
 
 
 class Guard:
-    def __init__(self, live: Live) -> None:
+    def __init__(self, live: Live, on_new_token: Callable[[], None], log: FilteringBoundLogger) -> None:
         self._live = live
+        self._on_new_token = on_new_token
+        self._log = log
         # By the address that is bound, and not by the peer's: a mesh's proxy makes every peer look local.
-        self.is_exposed = not is_loopback(live.settings.admin_host)
+        self._is_exposed = not is_loopback(live.settings.admin_host)
         self._token = live.credentials.admin_token
+        self._denied_at, self._unlogged_denials = NEVER, 0
+        if self._is_exposed and self._token is None:
+            log.warning(HOW_TO_ENABLE)
 
-    def on_new_token(self, then: Callable[[], None]) -> None:
-        """Call it after each reload."""
+    def apply_new_settings(self) -> None:
         old, self._token = self._token, self._live.credentials.admin_token
         if self._token != old:
-            then()
-
-    @property
-    def is_shut(self) -> bool:
-        return self.is_exposed and self._live.credentials.admin_token is None
+            self._on_new_token()
 
     def check(self, request: web.BaseRequest, *, is_public: bool, is_probe: bool) -> None:
         """Raises RefusalError."""
-        if self.is_shut:
-            raise RefusalError(Code.FORBIDDEN, f"{HOW_TO_ENABLE}.")
+        try:
+            self._check(request, is_public=is_public, is_probe=is_probe)
+        except RefusalError as refusal:
+            self._log_denial(request, refusal)
+            raise
+
+    def _check(self, request: web.BaseRequest, *, is_public: bool, is_probe: bool) -> None:
         token = self._live.credentials.admin_token
-        if is_probe and not self.is_exposed:
+        if self._is_exposed and token is None:
+            raise RefusalError(Code.FORBIDDEN, f"{HOW_TO_ENABLE}.")
+        if is_probe and not self._is_exposed:
             token = None
         # A page that has pointed its own name at this port passes for the same origin, but has no token.
         if token is None and not _cannot_be_rebound(request.headers.get("Host", "localhost")):
@@ -49,6 +61,22 @@ class Guard:
             raise RefusalError(Code.FORBIDDEN, "The admin port does not answer pages of other origins.")
         if token is not None and not is_public:
             _check_token(request.headers.get("Authorization", ""), token)
+
+    def _log_denial(self, request: web.BaseRequest, refusal: RefusalError) -> None:
+        if request.method in ("GET", "HEAD") and "Authorization" not in request.headers:
+            return  # The status page asks like this to learn whether it needs a token.
+        if monotonic() - self._denied_at < DENIALS_LOGGED_EVERY:
+            self._unlogged_denials += 1
+            return
+        self._log.warning(
+            "admin request denied",
+            method=request.method,
+            path=clip(request.rel_url.raw_path, NAME_BYTES),
+            peer=request.remote,
+            reason=refusal.detail,
+            unlogged=self._unlogged_denials,
+        )
+        self._denied_at, self._unlogged_denials = monotonic(), 0
 
 
 def is_loopback(host: str) -> bool:

@@ -25,7 +25,7 @@ class Operation:
     method: str
     path: str
     summary: str
-    run: Callable[[web.BaseRequest, Any], Awaitable[object]]  # Given the body. It may return a response.
+    run: Callable[[web.Request, Any], Awaitable[object]]  # Given the body. It may return a response.
     gives: type | None  # None for the event stream.
     takes: type | None = None
     status: int = 200
@@ -37,7 +37,7 @@ class _Nothing(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 
-async def read_body(request: web.BaseRequest, operation: Operation) -> Any:
+async def read_body(request: web.Request, operation: Operation) -> Any:
     """An option that would be ignored is refused: it may be what kept an action harmless."""
     if not request.query.keys() <= operation.query.keys():
         known = ", ".join(operation.query)

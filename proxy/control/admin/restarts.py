@@ -2,18 +2,24 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
-from typing import Literal
 
-from proxy.control.admin.crew import Crew, counted, is_leaving
+from proxy.config import Live
+from proxy.control.admin.actions import willing_supervisor
+from proxy.control.admin.advice import counted
+from proxy.control.admin.events import Events
 from proxy.control.admin.replacement import LOOK_EVERY, NewSettings, Replacement, StoppedError
 from proxy.control.admin.replies import Code, RefusalError
-from proxy.control.admin.shapes import Restart, RestartOrder, RestartStep, now
+from proxy.control.admin.shapes import Restart, RestartOrder, RestartState, RestartStep, now
+from proxy.control.admin.starts import Starts
+from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.engine.client import EngineClient
 from proxy.link.backend import Backend
-from proxy.policy.state import State
+from proxy.link.link import Link
+from proxy.link.worker import Worker
+from proxy.policy.rollout import reason_to_skip
 from proxy.runtime.isolation import contained
 from proxy.runtime.logs import Logs
 
@@ -23,11 +29,10 @@ REMEMBERED = 32
 @dataclass(eq=False, slots=True)
 class _Run:
     report: Restart
-    steps: dict[Backend, RestartStep]
+    steps: dict[Replica, RestartStep]
     order: RestartOrder
-    is_rolling: bool = True  # Lifeline chooses the backends and their turns.
-    new_settings: NewSettings | None = None
-    on_end: Callable[[Restart], None] = lambda _: None
+    is_rolling: bool  # Lifeline chooses the replicas and their turns.
+    new_settings: NewSettings | None
     task: asyncio.Task[None] | None = None
     turn: Replacement | None = None
 
@@ -35,16 +40,21 @@ class _Run:
 class Restarts:
     def __init__(
         self,
-        crew: Crew,
+        live: Live,
+        link: Link,
+        worker: Worker,
+        replicas: Replicas,
         client: EngineClient,
-        start_time: Callable[[Backend], float | None],
-        on_progress: Callable[[], None],
+        starts: Starts,
+        events: Events,
         logs: Logs,
     ) -> None:
-        self._crew = crew
-        self._client = client
-        self._start_time = start_time
-        self._on_progress = on_progress
+        self._new_turn = partial(Replacement, live, link, worker, replicas, client)
+        self._fleet = link.fleet
+        self._worker = worker
+        self._replicas = replicas
+        self._starts = starts
+        self._events = events
         self._logs = logs
         self._runs: dict[str, _Run] = {}  # Oldest first.
         self._tasks: asyncio.TaskGroup | None = None
@@ -62,8 +72,8 @@ class Restarts:
         ended = sorted(filter(lambda each: each.ended_at, reports), key=lambda each: each.ended_at or now())
         return [report for report in reports if report.ended_at is None] + ended[-1:]
 
-    def has_ahead(self, backend: Backend) -> bool:
-        return self._run_with(backend) is not None
+    def has_ahead(self, replica: Replica) -> bool:
+        return self._run_with(replica) is not None
 
     def find(self, name: str) -> Restart:
         if name not in self._runs:
@@ -79,68 +89,54 @@ class Restarts:
             self._end(run, "cancelled", detail)
         return report
 
-    def begin_one(self, backend: Backend, order: RestartOrder) -> Restart:
-        self._crew.driven(backend)
-        run = self._plan([backend], order)
-        run.is_rolling = False
-        return self._begin(run)
+    def begin_one(self, replica: Replica, order: RestartOrder) -> Restart:
+        willing_supervisor(replica, self._worker)
+        return self._begin([replica], order, is_rolling=False)
 
     def begin_all(self, order: RestartOrder) -> Restart:
-        backends = self._crew.fleet.backends
-        if not any(map(self._crew.supervisor_of, backends)):
+        if not any(replica.supervisor for replica in self._replicas):
             raise RefusalError(
                 Code.NO_DRIVER, "Lifeline cannot restart any backend: none has a command or a driver."
             )
-        run = self._plan(backends, order)
-        for backend, step in run.steps.items():
-            self._skip_if_unfit(backend, step)
-        return self._begin(run)
+        return self._begin(list(self._replicas), order)
 
-    def begin_with(
+    def begin_with(self, new_settings: NewSettings, replicas: list[Replica], order: RestartOrder) -> Restart:
+        """It is not refused for another restart of these replicas, but waits for it."""
+        return self._begin(replicas, order, new_settings)
+
+    def _begin(
         self,
-        new_settings: NewSettings,
-        backends: list[Backend],
+        replicas: list[Replica],
         order: RestartOrder,
-        on_end: Callable[[Restart], None],
+        new_settings: NewSettings | None = None,
+        *,
+        is_rolling: bool = True,
     ) -> Restart:
-        """It is not refused for another restart of these backends, but waits for it."""
-        run = self._plan(backends, order)
-        run.new_settings, run.on_end = new_settings, on_end
-        return self._begin(run)
-
-    def _plan(self, backends: list[Backend], order: RestartOrder) -> _Run:
-        """Those that do not serve go first: they cost nothing, and then carry the others' load."""
-        in_turn = sorted(backends, key=self._crew.fleet.ready().__contains__)
-        steps = {backend: RestartStep(backend.name, "waiting", "") for backend in in_turn}
-        return _Run(
-            Restart(secrets.token_hex(4), "running", now(), None, "", [*steps.values()]), steps, order
-        )
-
-    def _skip_if_unfit(self, backend: Backend, step: RestartStep) -> None:
-        if self._crew.supervisor_of(backend) is None and not is_leaving(backend):
-            step.state, step.detail = "skipped", "it has no command and no driver"
-        elif is_leaving(backend):
-            step.state, step.detail = "skipped", "it is leaving the fleet"
-        elif backend.state is State.SLEEPING:
-            step.state, step.detail = "skipped", "it is asleep, and would come back awake"
-
-    def _begin(self, run: _Run) -> Restart:
-        if self._tasks is None or self._crew.is_stopping():
+        if self._tasks is None or self._worker.draining:
             raise RefusalError(Code.CONFLICT, "Lifeline is starting or stopping.")
-        for backend in () if run.new_settings else run.steps:
-            if other := self._run_with(backend):
+        # Those that do not serve go first: they cost nothing, and then carry the others' load.
+        ready = self._fleet.ready()
+        steps = {
+            replica: RestartStep(replica.backend.name, "waiting", "")
+            for replica in sorted(replicas, key=lambda each: each.backend in ready)
+        }
+        for replica, step in () if new_settings else steps.items():
+            if other := self._run_with(replica):
                 raise RefusalError(
                     Code.CONFLICT,
-                    f"{backend.name} is part of restart {other.report.id}, which is under way. "
+                    f"{step.backend} is part of restart {other.report.id}, which is under way. "
                     "Wait for it, or end it with `lifeline restart --cancel`.",
                 )
-        due = counted(sum(step.state == "waiting" for step in run.report.steps), "backend")
-        run.report.detail = f"Restarting {due}{' with new settings' if run.new_settings else ''}."
-        self._runs[run.report.id] = run
+            if is_rolling:
+                _skip_if_unfit(replica, step)
+        due = counted(sum(step.state == "waiting" for step in steps.values()), "backend")
+        detail = f"Restarting {due}{' with new settings' if new_settings else ''}."
+        report = Restart(secrets.token_hex(4), "running", now(), None, detail, [*steps.values()])
+        run = self._runs[report.id] = _Run(report, steps, order, is_rolling, new_settings)
         for name in [name for name, each in self._runs.items() if each.report.ended_at][:-REMEMBERED]:
             del self._runs[name]
         run.task = self._tasks.create_task(self._see_through(run))
-        return run.report
+        return report
 
     async def _see_through(self, run: _Run) -> None:
         with contained():
@@ -150,16 +146,16 @@ class Restarts:
 
     async def _carry_out(self, run: _Run) -> None:
         replaced: dict[Backend, int] = {}  # With the count of deaths at which each began to serve.
-        for backend, step in run.steps.items():
+        for replica, step in run.steps.items():
             if len(run.steps) > 1 and not run.new_settings:
-                self._skip_if_unfit(backend, step)
+                _skip_if_unfit(replica, step)
             if step.state != "waiting":
                 continue
             try:
-                await self._take_turn(run, backend, replaced)
+                await self._take_turn(run, replica, replaced)
             except (StoppedError, RefusalError) as error:
                 if run.report.ended_at is None:
-                    step.state, step.detail = "failed", self._logs.redact(str(error))
+                    step.advance("failed", self._logs.redact(str(error)))
                     self._end(run, "failed", f"The restart stopped at {step.backend}: {step.detail}")
             if run.report.ended_at:
                 return
@@ -167,54 +163,56 @@ class Restarts:
         aside = f" and skipped {skipped}" if skipped else ""
         self._end(run, "done", f"Restarted {counted(len(replaced), 'backend')}{aside}.")
 
-    async def _take_turn(self, run: _Run, backend: Backend, replaced: dict[Backend, int]) -> None:
-        step, order = run.steps[backend], run.order
-        while self._run_with(backend) is not run:  # The earlier one has deadlines.
-            await self._crew.fleet.changed.wait(LOOK_EVERY)
-        run.turn = turn = Replacement(self._crew, self._client, backend, step, run.new_settings)
+    async def _take_turn(self, run: _Run, replica: Replica, replaced: dict[Backend, int]) -> None:
+        step = run.steps[replica]
+        while self._run_with(replica) is not run:  # The earlier one has deadlines.
+            await self._fleet.changed.wait(LOOK_EVERY)
+        run.turn = turn = self._new_turn(replica, step, run.order, run.new_settings)
         try:
             _check_still_serving(replaced)
-            if run.is_rolling and not order.force:
+            if run.is_rolling and not run.order.force:
                 await turn.await_others()
                 _check_still_serving(replaced)
-            await turn.check(order)
-            step.state, began = "draining", monotonic()
-            self._on_progress()
-            await turn.drain(order, self._start_time(backend))
+            await turn.check()
+            step.advance("draining")
+            began = monotonic()
+            self._events.note_change()
+            await turn.drain(self._starts.expected(replica))
             _check_still_serving(replaced)
-            step.state = "starting"
+            step.advance("starting")
             await turn.replace()
         finally:
-            if run.turn is turn:  # Once cancelled, the backend may already be another restart's.
+            if run.turn is turn:  # Once cancelled, the replica may already be another restart's.
                 turn.end()
         run.turn = None
-        replaced[turn.backend] = turn.backend.deaths
-        step.state, step.detail = "done", f"ready after {monotonic() - began:.1f}s"
+        replaced[turn.replica.backend] = turn.replica.backend.deaths
+        step.advance("done", f"ready after {monotonic() - began:.1f}s")
 
-    def _end(self, run: _Run, state: Literal["done", "failed", "cancelled"], detail: str) -> None:
-        report, turn = run.report, run.turn
-        report.state, report.ended_at, report.detail, run.turn = state, now(), detail, None
+    def _end(self, run: _Run, state: RestartState, detail: str) -> None:
+        turn, run.turn = run.turn, None
+        run.report.end(state, detail)
         if turn:
             turn.end()
-        for step in report.steps:
-            if step.state == "starting":
-                step.state, step.detail = "skipped", "its new engine was not waited for"
-            elif step.state in ("waiting", "draining"):
-                step.state, step.detail = "skipped", "it was left as it was"
         tell = self._logs.log.error if state == "failed" else self._logs.log.info
-        tell("operator's restart ended", restart=report.id, outcome=state, detail=detail)
-        self._on_progress()
-        run.on_end(report)
+        tell("operator's restart ended", restart=run.report.id, outcome=state, detail=detail)
+        self._events.note_change()
+        if run.new_settings:
+            run.new_settings.on_end(run.report)
 
-    def _run_with(self, backend: Backend) -> _Run | None:
+    def _run_with(self, replica: Replica) -> _Run | None:
         """The oldest that is not yet done with it."""
         for run in self._runs.values():
-            step = run.steps.get(backend)
+            step = run.steps.get(replica)
             if step and step.state in ("waiting", "draining", "starting"):
                 return run
-            if run.turn and run.turn.backend is backend:
+            if run.turn and run.turn.replica is replica:
                 return run
         return None
+
+
+def _skip_if_unfit(replica: Replica, step: RestartStep) -> None:
+    if reason := reason_to_skip(replica.backend.snapshot, has_driver=replica.supervisor is not None):
+        step.advance("skipped", reason)
 
 
 def _check_still_serving(replaced: dict[Backend, int]) -> None:

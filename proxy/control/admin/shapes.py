@@ -13,6 +13,8 @@ from proxy.policy.state import State
 
 Condition = Literal["ok", "degraded", "down", "stopping"]
 BackendAction = Literal["drain", "undrain", "restart", "reset"]
+StepState = Literal["waiting", "draining", "starting", "done", "failed", "skipped"]
+RestartState = Literal["running", "done", "failed", "cancelled"]
 _Timeout = Annotated[float, Meta(ge=0, le=86400, description="Seconds until requests are moved.")]
 
 
@@ -107,19 +109,33 @@ class Traffic(Struct):
 
 class RestartStep(Struct):
     backend: str
-    state: Literal["waiting", "draining", "starting", "done", "failed", "skipped"]
+    state: StepState
     detail: str
+
+    def advance(self, state: StepState, detail: str = "") -> None:
+        self.state, self.detail = state, detail
+
+    def follow(self, successor: str) -> None:
+        self.backend = successor
 
 
 class Restart(Struct):
     """A restart of one or more backends in turn, for an operator or for new settings."""
 
     id: str
-    state: Literal["running", "done", "failed", "cancelled"]
+    state: RestartState
     started_at: datetime
     ended_at: datetime | None
     detail: str
     steps: list[RestartStep]
+
+    def end(self, state: RestartState, detail: str) -> None:
+        self.state, self.ended_at, self.detail = state, now(), detail
+        for step in self.steps:
+            if step.state == "starting":
+                step.advance("skipped", "its new engine was not waited for")
+            elif step.state in ("waiting", "draining"):
+                step.advance("skipped", "it was left as it was")
 
 
 class Reloaded(Struct):

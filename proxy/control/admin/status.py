@@ -1,47 +1,37 @@
 """Gathers the fleet's status, and announces each change in the state that a backend shows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
 from time import monotonic
 
 from proxy import __version__
+from proxy.config import Live
 from proxy.control.admin.advice import actions_for, advice_for, condition_of, reason_for, summarise
-from proxy.control.admin.controls import Controls
-from proxy.control.admin.crew import Crew
 from proxy.control.admin.events import Events
 from proxy.control.admin.restarts import Restarts
 from proxy.control.admin.shapes import (
     BackendStatus,
     IncidentSummary,
-    Reloaded,
     StateEvent,
     Status,
     Traffic,
     now,
 )
 from proxy.control.admin.starts import Starts
+from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.incidents.archive import Archive
+from proxy.control.reloading import Reloader
 from proxy.diagnose.incident import Incident
 from proxy.link.backend import Backend, Change
-from proxy.link.counters import RequestCounters
 from proxy.link.fleet import Notice
+from proxy.link.link import Link
 from proxy.link.per_backend import PerBackend
+from proxy.link.worker import Worker
 from proxy.policy.state import DOWN, UP, State
+from proxy.runtime.logs import Logs
 
 RECENT_INCIDENTS = 5
 MODELS_SHOWN = 100
-
-
-@dataclass(frozen=True, slots=True)
-class Sources:
-    counters: RequestCounters
-    archive: Archive
-    load: Callable[[], tuple[int, int, int]]  # Requests in flight, held and queued.
-    quarantined: Callable[[], int]
-    last_reload: Callable[[], Reloaded | None]
-    redact: Callable[[str], str]
 
 
 @dataclass(slots=True)
@@ -51,105 +41,102 @@ class _Shown:
     deaths: int = 0
 
 
-class Reporter:
+class FleetStatus:
     def __init__(
         self,
-        crew: Crew,
-        controls: Controls,
+        live: Live,
+        link: Link,
+        worker: Worker,
+        replicas: Replicas,
         restarts: Restarts,
         starts: Starts,
+        reloader: Reloader,
+        archive: Archive,
         events: Events,
-        sources: Sources,
+        logs: Logs,
     ) -> None:
-        self._crew = crew
-        self._controls = controls
+        self._live = live
+        self._link = link
+        self._worker = worker
+        self._replicas = replicas
         self._restarts = restarts
         self._starts = starts
+        self._reloader = reloader
+        self._archive = archive
         self._events = events
-        self._sources = sources
+        self._redact = logs.redact
         self._started_at = now()
         self._shown = PerBackend(_Shown)
-        crew.fleet.subscribe(self._on_change)
-        crew.fleet.subscribe_to_notices(self._on_notice)
+        link.fleet.subscribe(self._on_change)
+        link.fleet.subscribe_to_notices(self._on_notice)
 
-    def status(self) -> Status:
-        crew, sources = self._crew, self._sources
-        traffic = Traffic(*sources.load(), **sources.counters.totals())
-        incidents = sources.archive.of_this_run()
+    def of_fleet(self) -> Status:
+        link, worker, incidents = self._link, self._worker, self._archive.of_this_run()
+        traffic = Traffic(worker.in_flight, worker.held, worker.queued, **link.counters.totals())
         latest = _latest_by_backend(incidents)
-        backends = [self._describe(backend, latest) for backend in crew.fleet.backends]
-        can_serve = crew.fleet.is_serving()
+        backends = [self._describe(replica, latest) for replica in self._replicas]
         return Status(
             version=__version__,
             at=now(),
             started_at=self._started_at,
-            condition=condition_of(backends, can_serve=can_serve, is_stopping=crew.is_stopping()),
+            condition=condition_of(backends, can_serve=link.fleet.is_serving(), is_stopping=worker.draining),
             summary=summarise(backends, traffic),
-            paused_since=self._controls.paused_since,
-            restart_mode=crew.live.settings.restart.mode,
+            paused_since=self._replicas.paused_since,
+            restart_mode=self._live.settings.restart.mode,
             requests=traffic,
-            quarantined=sources.quarantined(),
+            quarantined=len(link.quarantine),
             backends=backends,
             incidents=[IncidentSummary.of(incident) for incident in incidents[:RECENT_INCIDENTS]],
             restarts=self._restarts.recent(),
-            last_reload=sources.last_reload(),
+            last_reload=self._reloader.last,
         )
 
-    def backend(self, backend: Backend) -> BackendStatus:
-        return self._describe(backend, _latest_by_backend(self._sources.archive.of_this_run()))
+    def of(self, replica: Replica) -> BackendStatus:
+        return self._describe(replica, _latest_by_backend(self._archive.of_this_run()))
 
-    def _describe(self, backend: Backend, latest: dict[str, Incident]) -> BackendStatus:
-        crew, shown, incident = self._crew, self._shown[backend], latest.get(backend.name)
-        supervisor, only_observes = crew.supervisor_of(backend), crew.live.settings.restart.mode == "observe"
-        may_restart = supervisor is not None and not self._restarts.has_ahead(backend)
+    def _describe(self, replica: Replica, latest: dict[str, Incident]) -> BackendStatus:
+        backend, supervisor = replica.backend, replica.supervisor
+        shown, incident = self._shown[backend], latest.get(backend.name)
+        driver_error = supervisor.trouble if supervisor and backend.state in DOWN else None
+        only_observes = self._live.settings.restart.mode == "observe"
+        may_restart = supervisor is not None and not self._restarts.has_ahead(replica)
         return BackendStatus(
             name=backend.name,
             url=backend.url,
             state=backend.shown_state,
-            reason=self._sources.redact(reason_for(backend)),
+            reason=self._redact(reason_for(backend)),
             since=shown.since,
-            models=list(crew.directory.models_of(backend))[:MODELS_SHOWN],
+            models=list(self._link.directory.models_of(backend))[:MODELS_SHOWN],
             in_flight=len(backend.leases),
             max_concurrent=backend.max_concurrent,
             weight=backend.weight,
             driver=supervisor.driver.name if supervisor else None,
-            driver_error=self._driver_error(backend),
+            driver_error=driver_error and self._redact(driver_error),
             pid=supervisor.driver.pid if supervisor else None,
             drains=list(backend.drains),
-            fallbacks=list(backend.fallbacks),
+            fallbacks=list(backend.fallbacks.in_force),
             deaths=shown.deaths,
-            loading=self._starts.loading(backend),
+            loading=self._starts.loading(replica),
             ready_in=_ready_in(backend),
             incident=IncidentSummary.of(incident) if incident else None,
             advice=advice_for(backend, has_driver=supervisor is not None, only_observes=only_observes),
             actions=actions_for(backend, may_restart=may_restart),
         )
 
-    def _driver_error(self, backend: Backend) -> str | None:
-        supervisor = self._crew.supervisor_of(backend)
-        error = supervisor.trouble if supervisor and backend.state in DOWN else None
-        return error and self._sources.redact(error)
-
     def _on_change(self, change: Change) -> None:
         self._shown[change.backend].deaths += change.is_death
         self._announce(change.backend, change.backend.shown_state, reason_for(change.backend))
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
-        if notice is Notice.JOINED:  # What a sidecar reports is shown without a change of state here.
-            backend.sidecar_changed.watch(partial(self._review, backend))
         if notice is Notice.LEFT:
             self._announce(backend, None, "it has left the fleet")
-        else:
-            self._review(backend)
-
-    def _review(self, backend: Backend) -> None:
-        if backend in self._crew.fleet.backends:
+        elif backend in self._link.fleet.backends:
             self._announce(backend, backend.shown_state, reason_for(backend))
 
     def _announce(self, backend: Backend, state: State | None, reason: str) -> None:
         shown = self._shown[backend]
         if state is not shown.state:
-            event = StateEvent(now(), backend.name, state, shown.state, self._sources.redact(reason))
+            event = StateEvent(now(), backend.name, state, shown.state, self._redact(reason))
             shown.state, shown.since = state, event.at
             self._events.publish("state", event)
 
@@ -159,7 +146,11 @@ def _latest_by_backend(incidents: list[Incident]) -> dict[str, Incident]:
 
 
 def _ready_in(backend: Backend) -> float | None:
-    if backend.expected_at is None or backend.state in UP or not backend.is_recovering:
+    if (
+        (expected_at := backend.snapshot.expected_at) is None
+        or backend.state in UP
+        or not backend.is_recovering
+    ):
         return None
-    seconds = backend.expected_at - monotonic()
+    seconds = expected_at - monotonic()
     return round(seconds, 1) if seconds > 0 else None

@@ -7,6 +7,7 @@ from structlog.typing import FilteringBoundLogger
 
 from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Notice
+from proxy.policy.sidecar import describe
 from proxy.policy.state import State
 
 _LEVEL_OF_STATE = {State.SUSPECT: logging.WARNING, State.DEAD: logging.ERROR, State.FAILED: logging.ERROR}
@@ -30,5 +31,8 @@ def log_change(log: FilteringBoundLogger, change: Change) -> None:
 
 
 def log_notice(log: FilteringBoundLogger, backend: Backend, notice: Notice) -> None:
-    if notice is not Notice.FORGOTTEN:
+    if notice is Notice.REPORTED:
+        if (report := backend.sidecar) and report.is_down:
+            log.info(describe(report), backend=backend.name, restarting=report.restarting)
+    elif notice is not Notice.FORGOTTEN:
         log.info(f"backend {notice}", backend=backend.name, requests=len(backend.leases))

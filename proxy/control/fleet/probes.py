@@ -1,7 +1,7 @@
 """The three probes of one backend: /health, the engine's stats, and a canary request."""
 
+import asyncio
 import math
-import re
 from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
@@ -13,18 +13,16 @@ from proxy.apis.failures import FailureKind, parse_object
 from proxy.apis.hop import read_report
 from proxy.apis.routes import Task
 from proxy.config import HealthSettings
-from proxy.engine.client import UNAUTHORIZED, EngineClient, NoReplyError, Reply
+from proxy.control.fleet.backend import ManagedBackend
+from proxy.engine.client import UNAUTHORIZED, Address, EngineClient, NoReplyError, Reply
 from proxy.engine.features import base_model
-from proxy.link.backend import Backend
-from proxy.policy.evidence import Canary, EngineStats, Health
+from proxy.engine.metrics import EngineStats, has_no_kv_cache, parse_stats
+from proxy.policy.evidence import NEVER, Canary, Health
+from proxy.policy.probes import weigh_canary_error
 from proxy.policy.sidecar import describe, health_behind
 from proxy.policy.state import UP
 
-_STATS_SERIES = re.compile(
-    rb"\nvllm:(prompt_tokens_total|generation_tokens_total|(?:kv|gpu)_cache_usage_perc|engine_sleep_state"
-    rb"|num_requests_running)(\{[^\n]*\})? ([0-9.e+-]+)"
-)
-_NO_KV_CACHE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*\bnum_gpu_blocks="None"')
+GONE_POLL, GONE_TIMEOUT = 0.05, 2.0
 _CANARY_FORMS: dict[Task, tuple[str, dict[str, Any]]] = {
     Task.GENERATE: ("/v1/completions", {"prompt": "ping", "max_tokens": 1, "temperature": 0}),
     Task.EMBED: ("/v1/embeddings", {"input": "ping"}),
@@ -44,16 +42,31 @@ _CANARY_OF_REASON = {
 
 
 class Probes:
-    """Lasts for one life of an engine, since the next may be another release with other routes."""
-
-    def __init__(self, backend: Backend, client: EngineClient, settings: HealthSettings) -> None:
-        self.lacks_key = False  # The engine has refused a canary with Lifeline's own key.
+    def __init__(self, backend: ManagedBackend, client: EngineClient, settings: HealthSettings) -> None:
         self._backend = backend
         self._client = client
         self._settings = settings
+        self._canary_task: Task | None = None  # The kind of canary that it has been seen to finish.
+        self._borrowed_key: str | None = None  # A client's, for an engine that refuses Lifeline's own.
+        self._borrowed_at = NEVER
+        self.forget_engine()
+
+    def forget_engine(self) -> None:
+        """The next run may be of another release, with other routes."""
+        self.lacks_key = False  # The engine has refused a canary with Lifeline's own key.
         self._absent: set[str] = set()
         self._first_error_at = math.inf
-        self._patience = settings.hung_after
+        self._patience = self._settings.hung_after
+
+    def review_borrowed_key(self, now: float) -> None:
+        """It is kept from when a request waits in the engine until the engine next makes progress."""
+        leases = self._backend.leases if self.lacks_key else ()
+        waiting = (lease for lease in leases if lease.is_waiting and lease.authorization)
+        # A wrong key is refused at once, so the request that has waited longest has a good one.
+        if oldest := min(waiting, key=lambda lease: lease.began_at, default=None):
+            self._borrowed_key, self._borrowed_at = oldest.authorization, now
+        elif self._backend.evidence.progress_at > self._borrowed_at:
+            self._borrowed_key = None
 
     async def health(self) -> tuple[Health, str]:
         try:
@@ -90,7 +103,7 @@ class Probes:
             return await self._ask_health_generate() if canary is Canary.INCONCLUSIVE else canary
         except NoReplyError as error:
             # Hanging up makes the engine drop its work, so a slow new engine would never finish one.
-            if error.timed_out and self._backend.evidence.is_new:
+            if error.timed_out and self._backend.evidence.observed.is_new:
                 self._patience = max(self._patience, min(2 * self._patience, self._settings.startup_timeout))
             return Canary.INCONCLUSIVE if error.local else Canary.UNANSWERED
 
@@ -123,7 +136,7 @@ class Probes:
             if failure is not None and failure.relayed is not None:
                 backend.report_sidecar(failure.relayed.engine)
             if failure is None and reply.status == 200:
-                backend.task = backend.canary_task = task
+                self._canary_task = task
                 return Canary.FINISHED
             if failure is not None and failure.claims_death:
                 return Canary.LOST
@@ -139,31 +152,27 @@ class Probes:
         if reply.status not in UNAUTHORIZED:
             return reply
         self.lacks_key = True
-        if (borrowed := backend.borrowed_key.authorization) is None:
+        if self._borrowed_key is None:
             return reply
-        return await self._client.ask_as(borrowed, backend, path, self._patience, body)
+        return await self._client.ask_as(self._borrowed_key, backend, path, self._patience, body)
 
     async def _likely_tasks(self) -> list[Task]:
         """A request of the wrong kind can kill an old engine, so the first guess must be right."""
         # One that has finished before goes first: a stray embedding says nothing of generation.
-        if known := [task for task in (self._backend.canary_task, self._backend.task) if task]:
+        if known := [task for task in (self._canary_task, self._backend.traffic.task) if task]:
             return list(dict.fromkeys(known))
         with suppress(NoReplyError):
             reply = await self._ask_if_present("/metrics", self._settings.timeout)
             # Those releases give an embedding model no KV cache.
-            if reply and _NO_KV_CACHE.search(b"\n" + reply.body):
+            if reply and has_no_kv_cache(reply.body):
                 return [Task.EMBED, Task.GENERATE, Task.OTHER]
         return list(_CANARY_FORMS)
 
     def _weigh_error(self, task: Task) -> Canary:
-        """A model may fail every canary and still serve. Then only its clients' failures give one weight."""
-        if task is self._backend.canary_task:
+        if task is self._canary_task:
             return Canary.ERROR
-        evidence = self._backend.evidence
         self._first_error_at = min(self._first_error_at, monotonic())
-        clients_fail = evidence.must_generate or evidence.suspected_at > evidence.progress_at
-        serves_anyway = evidence.progress_at > self._first_error_at
-        return Canary.ERROR if clients_fail and not serves_anyway else Canary.INCONCLUSIVE
+        return weigh_canary_error(self._backend.evidence, self._first_error_at)
 
     async def _ask_if_present(self, path: str, timeout: float) -> Reply | None:
         if path in self._absent:
@@ -174,16 +183,13 @@ class Probes:
         return reply
 
 
-def parse_stats(exposition: bytes) -> EngineStats:
-    counters, has_generated, asleep, is_running = [], False, False, False
-    for name, labels, text in _STATS_SERIES.findall(b"\n" + exposition):
-        with suppress(ValueError):
-            value = float(text)
-            if name == b"engine_sleep_state":
-                asleep |= b'sleep_state="awake"' in labels and value == 0
-            elif name == b"num_requests_running":
-                is_running |= value > 0
-            else:
-                counters.append(value)
-                has_generated |= name.endswith(b"_total") and value > 0
-    return EngineStats(tuple(counters) or None, has_generated, asleep, is_running)
+async def until_gone(backend: Address, client: EngineClient) -> None:
+    """Returns once the engine has stopped answering."""
+    while True:
+        try:
+            if (await client.ask(backend, "/health", GONE_TIMEOUT)).status >= 500:
+                return
+        except NoReplyError as error:
+            if not (error.local or error.timed_out):
+                return
+        await asyncio.sleep(GONE_POLL)

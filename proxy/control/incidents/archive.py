@@ -20,7 +20,7 @@ RETRY_AFTER = 30.0
 class Archive:
     def __init__(self, store: IncidentStore | None, max_count: int, log: FilteringBoundLogger) -> None:
         self.failures = 0
-        self.listeners: list[Callable[[Incident], None]] = []  # Told of each change.
+        self._listeners: list[Callable[[Incident], None]] = []
         self._store = store
         self._max_count = max_count
         self._log = log
@@ -30,6 +30,10 @@ class Archive:
         self._is_failing = self._is_urgent = False
         self._news = Notifier()
 
+    def subscribe(self, listener: Callable[[Incident], None]) -> None:
+        """It is told of each change."""
+        self._listeners.append(listener)
+
     def put(self, incident: Incident) -> None:
         """Call it again after each change."""
         self._incidents[incident.id] = incident
@@ -38,7 +42,7 @@ class Archive:
             self._unsaved.discard(self._incidents.pop(min(self._incidents)).id)
         self._changes += 1
         self._news.fire()
-        notify(self.listeners, incident)
+        notify(self._listeners, incident)
 
     def of_this_run(self) -> list[Incident]:
         """Newest first."""

@@ -28,12 +28,12 @@ _SIGNALLED = (
 class EngineRun:
     def __init__(self, catalogue: Catalogue) -> None:
         self.logged: Diagnosis | None = None
-        self.reported: Diagnosis | None = None  # By a sidecar.
-        self.was_reported_on_purpose = False
         self.exit_code: int | None = None
         self.has_served = False
         self.line_at = NEVER
         self._catalogue = catalogue
+        self._reported: Diagnosis | None = None  # By a sidecar.
+        self._was_reported_on_purpose = False
         self._reader = LogReader(catalogue)
         self._logged_at = NEVER
         self._logged_stop = self._logged_signal = False
@@ -51,6 +51,12 @@ class EngineRun:
         if (logged := self._reader.diagnosis()) != self.logged:
             self.logged, self._logged_at = logged, self.line_at
         return True
+
+    def take_exit(self, code: int) -> None:
+        self.exit_code = code
+
+    def take_report(self, found: Diagnosis | None, *, on_purpose: bool) -> None:
+        self._reported, self._was_reported_on_purpose = found, on_purpose
 
     def mark_serving(self) -> None:
         self.has_served = True
@@ -80,7 +86,7 @@ class EngineRun:
     def ended_on_purpose(self) -> bool:
         if self.signal in ("SIGTERM", "SIGINT") or (self.logged and self.logged.cause == "terminated"):
             return True
-        if self.was_reported_on_purpose or (self._logged_signal and self.signal is None):
+        if self._was_reported_on_purpose or (self._logged_signal and self.signal is None):
             return True
         # vLLM also exits with 0 after a crash, so only a log without a failure shows a clean stop.
         if self._has_failed or not self.has_served or self.line_at == NEVER:
@@ -89,7 +95,7 @@ class EngineRun:
 
     def diagnosis(self) -> Diagnosis | None:
         """The log's, unless the exit signal says more."""
-        logged, name = self.reported or self.logged, self.signal
+        logged, name = self._reported or self.logged, self.signal
         cause = _CAUSE_OF_SIGNAL.get(name or "")
         if name == "SIGTERM" and not self.has_served:
             cause = "terminated"

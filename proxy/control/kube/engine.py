@@ -5,20 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from structlog.typing import FilteringBoundLogger
-
 from proxy.apis.failures import Failure, FailureKind
 from proxy.config import Settings
+from proxy.control.fleet.replicas import Replica
 from proxy.control.incidents.engine_run import OUTLIVED_AFTER
 from proxy.control.kube.api import Api, ApiError
 from proxy.control.kube.logs import LastLines
 from proxy.control.kube.objects import Ending
 from proxy.control.kube.pods import EnginePod
-from proxy.control.supervise.output import EngineOutput
-from proxy.control.supervise.witness import Witness
-from proxy.link.backend import Backend, Change
+from proxy.link.backend import Change
 from proxy.link.fleet import Fleet
-from proxy.policy.evidence import NEVER, Evidence
+from proxy.policy.evidence import NEVER
 from proxy.policy.restart import History, explain_failure, has_failed
 from proxy.policy.state import DOWN, UP, State
 
@@ -27,32 +24,25 @@ _KILLED = 128 + signal.SIGKILL
 
 
 class PodEngine:
-    def __init__(
-        self,
-        backend: Backend,
-        pod: EnginePod,
-        fleet: Fleet,
-        api: Api,
-        witness: Witness,
-        settings: Settings,
-        log: FilteringBoundLogger,
-    ) -> None:
-        self.backend = backend
+    def __init__(self, replica: Replica, pod: EnginePod, fleet: Fleet, api: Api, settings: Settings) -> None:
+        self.backend = backend = replica.backend
         self.pod = pod
         self.died_at = NEVER
         self.has_answered = False  # Lifeline has reached it at some time, so the way there works.
         self._fleet = fleet
         self._api = api
-        self._witness = witness
+        self._incidents = replica.incidents
+        self._output = replica.output
         self._settings = settings
-        self._log = log
+        self._log = replica.log
         self._history = History()
-        self._serving: Evidence | None = None  # Of the present run, once it has served.
-        self._is_hung = self._owes_examination = False
+        self._death: Change | None = None  # The latest, until its log and its exit have been fetched.
         # The latest exit that has been dealt with. One from before a run that goes on is no news.
         self._known_ending = pod.container.ending if pod.container.is_running else None
         self._has_exited = False  # The run that the backend's state speaks of.
-        backend.has_sidecar |= pod.has_sidecar
+        if pod.has_sidecar:
+            backend.expect_sidecar()
+        backend.subscribe(self._on_change)
         self.update(pod)
 
     @property
@@ -64,33 +54,20 @@ class PodEngine:
         backend = self.backend
         if backend.state is State.STARTING and not self.pod.container.is_running:
             # The wait for a node and an image is no part of the start.
-            backend.evidence.born_at = monotonic()
-        self.pod, backend.url = pod, pod.url or backend.url
+            backend.evidence.postpone_start(monotonic())
+        self.pod = pod
+        backend.set_engine(pod.url or backend.url, backend.command)
         self._note_prospects()
         backend.changed.fire()
         self._fleet.changed.fire()
-
-    def on_change(self, change: Change) -> None:
-        backend = self.backend
-        if change.new is State.DEAD:
-            self.died_at, self._is_hung = monotonic(), change.hung
-            self.has_answered |= backend.evidence.must_generate
-            backend.ended_on_purpose |= self.pod.is_leaving
-            if not backend.has_sidecar:
-                self._owes_examination = backend.is_examined = True
-        elif change.new in UP:
-            self.has_answered, self._has_exited, self._serving = True, False, backend.evidence
-        elif change.new is State.STARTING:
-            self._has_exited, self._serving = False, None
-        self._note_prospects()
 
     async def run(self) -> None:
         """Until the backend has left the fleet. A sidecar knows more than the kubelet, and is left to it."""
         backend = self.backend
         while True:
             await backend.changed.until(self._has_work, None)
-            if self._owes_examination:
-                await self._examine()
+            if self._death:
+                await self._examine(self._death)
             elif backend.state is State.DRAINING:
                 return
             elif self._has_new_ending():
@@ -100,9 +77,23 @@ class PodEngine:
                     backend.move(State.RESTARTING, "the kubelet is restarting its container")
                 backend.move(State.STARTING, "the kubelet restarted its container")
 
+    def _on_change(self, change: Change) -> None:
+        backend = self.backend
+        if change.new is State.DEAD:
+            self.died_at = monotonic()
+            self.has_answered |= backend.evidence.observed.must_generate
+            backend.set_ended_on_purpose(backend.ended_on_purpose or self.pod.is_leaving)
+            if not backend.has_sidecar:
+                self._death = change
+                self._incidents.await_evidence(True)
+        elif change.new in UP or change.new is State.STARTING:
+            self.has_answered |= change.new in UP
+            self._has_exited = False
+        self._note_prospects()
+
     def _has_work(self) -> bool:
         backend = self.backend
-        if self._owes_examination or backend.state is State.DRAINING:
+        if self._death or backend.state is State.DRAINING:
             return True
         return not backend.has_sidecar and (self._has_new_ending() or self._is_replaced())
 
@@ -121,7 +112,7 @@ class PodEngine:
         backend = self.backend
         self._has_exited |= backend.state in DOWN and not self.pod.container.is_running
         is_starting = backend.state is State.STARTING or not self.pod.container.is_running
-        backend.is_awaited = is_starting or (self.is_with_kubelet and not backend.has_sidecar)
+        backend.set_awaited(is_starting or (self.is_with_kubelet and not backend.has_sidecar))
 
     async def _take_exit(self) -> None:
         """An exit that came before the probes had noticed a death, or long after."""
@@ -138,32 +129,32 @@ class PodEngine:
         else:
             self._record_exit(ending)
 
-    async def _examine(self) -> None:
-        backend, serving = self.backend, self._serving
-        since = max(serving.progress_at, backend.serving_since) - OUTLIVED_AFTER if serving else None
-        lines = LastLines(self._api, since, EngineOutput(backend, self._witness).take)
+    async def _examine(self, death: Change) -> None:
+        backend = self.backend
+        since = max(death.evidence.progress_at, backend.serving_since) - OUTLIVED_AFTER
+        lines = LastLines(self._api, since if death.is_death else None, self._output.take)
         reads_logs, ending = self._settings.kubernetes.logs, None
         try:
             if not self._has_new_ending():
                 if reads_logs:
                     with self._doing_without_log():
                         await lines.read_current(self.pod)
-                if not (self._is_hung or backend.condemned):
+                if not (death.hung or backend.is_condemned):
                     await backend.changed.until(self._has_more_to_tell, EXIT_LAG)
             ending = self.pod.container.ending if self._has_new_ending() else None
-            if reads_logs and self._is_still_down() and (ending or not self._is_hung):
+            if reads_logs and self._is_still_down() and (ending or not death.hung):
                 with self._doing_without_log():
                     await (lines.read_ended(self.pod, ending) if ending else lines.read_current(self.pod))
             if ending and self._is_still_down():
                 self._weigh(ending)
         finally:
-            self._owes_examination = backend.is_examined = False
-            backend.changed.fire()
+            self._death = None
+            self._incidents.await_evidence(False)
         if self._is_still_down():
-            await self._witness.before_kill(backend, None)
+            await self._incidents.before_kill(None)
         if ending and self._is_still_down():
             self._record_exit(ending)
-            self._count_exit(ending, has_served=serving is not None)
+            self._count_exit(ending, has_served=death.is_death)
 
     def _has_more_to_tell(self) -> bool:
         return self._has_new_ending() or self.backend.state not in DOWN
@@ -171,14 +162,14 @@ class PodEngine:
     def _weigh(self, ending: Ending) -> None:
         """A SIGKILL is usually the OOM killer's. Here the kubelet says so, or else it was its own."""
         if ending.reason == "OOMKilled":
-            self._witness.saw_line(self.backend, "Reason: OOMKilled")
+            self._incidents.saw_line("Reason: OOMKilled")
         if ending.reason == "OOMKilled" or ending.exit_code != _KILLED:
-            self._witness.saw_exit(self.backend, ending.exit_code)
+            self._incidents.saw_exit(ending.exit_code)
 
     def _record_exit(self, ending: Ending) -> None:
         self._known_ending, self._has_exited = ending, True
-        self._witness.saw_exit(self.backend, ending.exit_code)
-        self._witness.note(self.backend, _describe(ending))
+        self._incidents.saw_exit(ending.exit_code)
+        self._incidents.note(_describe(ending))
 
     def _count_exit(self, ending: Ending, *, has_served: bool) -> None:
         """In a crash loop, a client is better off with the cause than with a wait."""
@@ -194,7 +185,7 @@ class PodEngine:
             yield
         except ApiError as error:
             self._log.warning("cannot read the pod's log", reason=str(error))
-            self._witness.note(self.backend, f"cannot read the pod's log: {error}")
+            self._incidents.note(f"cannot read the pod's log: {error}")
 
 
 def _describe(ending: Ending) -> str:

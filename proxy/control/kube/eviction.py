@@ -51,13 +51,12 @@ class EvictionDriver(Driver):
         if engine.is_with_kubelet:
             return "the kubelet is restarting the engine's container"
         is_due = monotonic() - engine.died_at >= self._settings.kubernetes.evict_after
-        if not (is_due or backend.only_suspected or backend.condemned):
+        if not (is_due or backend.only_suspected or backend.is_condemned):
             return "the engine has until kubernetes.evict_after to exit and be restarted by the kubelet"
         return None
 
     @property
     def prohibition(self) -> str | None:
-        """An objection that no wait will end."""
         engine = self._engine
         if engine.backend.has_sidecar:
             return "the pod is not evicted: another Lifeline looks after its engine"

@@ -21,7 +21,7 @@ FIRST_DELAY, LONGEST_DELAY = 0.25, 5.0
 WATCHES_PER_LIST = 10
 
 
-class Audience(Protocol):
+class PodListener(Protocol):
     def saw_all(self, pods: list[Pod]) -> None: ...
 
     def saw(self, pod: Pod) -> None: ...
@@ -32,13 +32,13 @@ class Audience(Protocol):
 
 class PodWatch:
     def __init__(
-        self, api: Api, selector: str, timeout: float, audience: Audience, log: FilteringBoundLogger
+        self, api: Api, selector: str, timeout: float, listener: PodListener, log: FilteringBoundLogger
     ) -> None:
         self.is_current = False
         self._api = api
         self._selector = selector
         self._timeout = math.ceil(timeout)
-        self._audience = audience
+        self._listener = listener
         self._log = log
         self._version = ""
         self._complaint: str | None = None
@@ -71,7 +71,7 @@ class PodWatch:
                 break
             query["continue"] = page.metadata.next_page
         self._version = page.metadata.resource_version
-        self._audience.saw_all(pods)
+        self._listener.saw_all(pods)
 
     async def _watch(self) -> None:
         query: Query = {
@@ -84,7 +84,7 @@ class PodWatch:
         # The server ends each watch itself, so one that lasts longer has stalled.
         started, deadline = monotonic(), self._timeout + min(self._timeout, CALL_TIMEOUT)
         async with self._api.exchange("GET", Resource.PODS, query=query, timeout=deadline) as response:
-            self._rejoice()
+            self._note_current()
             async with aclosing(_lines(response)) as lines:
                 async for line in lines:
                     self._take(decode(line, WatchEvent))
@@ -100,11 +100,11 @@ class PodWatch:
         pod = decode(event.object, Pod)
         self._version = pod.metadata.resource_version
         if event.type == "DELETED":
-            self._audience.lost(pod)
+            self._listener.lost(pod)
         else:
-            self._audience.saw(pod)
+            self._listener.saw(pod)
 
-    def _rejoice(self) -> None:
+    def _note_current(self) -> None:
         if not self.is_current:
             self._log.info("watching pods", selector=self._selector, namespace=self._api.namespace)
         self.is_current, self._complaint = True, None

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from time import monotonic
 from typing import Any
@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from proxy.control.page.files import problem
-from proxy.link.fleet import Fleet
+from proxy.control.admin.replies import Code, RefusalError
+from proxy.control.fleet.replicas import Replicas
 from proxy.link.worker import Worker
 from proxy.policy.state import UP
 
@@ -32,23 +32,15 @@ _ORDER_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 class Demo:
-    def __init__(
-        self,
-        fleet: Fleet,
-        url: str,
-        pid_of: Callable[[str], int | None],
-        worker: Worker,
-    ) -> None:
-        self._fleet = fleet
-        self._url = url
-        self._pid_of = pid_of
+    def __init__(self, replicas: Replicas, worker: Worker, url: str) -> None:
+        """`url` is that of the main port."""
+        self._replicas = replicas
         self._worker = worker
+        self._url = url
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         """Events of `text` with the engine that wrote it, then one of `end` or `error`."""
-        response = web.StreamResponse(
-            headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
-        )
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         with suppress(ConnectionResetError):
             async with aclosing(self._events()) as events:
@@ -56,12 +48,12 @@ class Demo:
                     await response.write(b"event: %s\ndata: %s\n\n" % (kind, msgspec.json.encode(data)))
         return response
 
-    async def break_engine(self, request: web.BaseRequest) -> web.Response:
-        name, how = request["name"], request["how"]
-        if (backend := self._fleet.find(name)) is None or how not in ("kill", *_ORDERS):
-            return problem(404, "not_found", "There is no such engine, or no such way to break one.")
-        if backend.state not in UP or (pid := self._pid_of(name)) is None:
-            return problem(409, "conflict", f"{name} is down already.")
+    async def break_engine(self, name: str, how: str) -> web.Response:
+        if (replica := self._replicas.find(name)) is None or how not in ("kill", *_ORDERS):
+            raise RefusalError(Code.NOT_FOUND, "There is no such engine, or no such way to break one.")
+        backend, pid = replica.backend, replica.supervisor.driver.pid if replica.supervisor else None
+        if backend.state not in UP or pid is None:
+            raise RefusalError(Code.CONFLICT, f"{name} is down already.")
         self._worker.excuse_death(backend)
         try:
             if how == "kill":
@@ -70,7 +62,7 @@ class Demo:
                 async with aiohttp.ClientSession(timeout=_ORDER_TIMEOUT, raise_for_status=True) as http:
                     (await http.post(f"{backend.url}/sim/fault", json=_ORDERS[how])).release()
         except (OSError, aiohttp.ClientError):
-            return problem(409, "conflict", f"{name} is down already.")
+            raise RefusalError(Code.CONFLICT, f"{name} is down already.") from None
         return web.json_response({"detail": f"{name} is broken."})
 
     async def _events(self) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:

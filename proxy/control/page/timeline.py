@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 
 import msgspec
 
@@ -10,13 +9,13 @@ from proxy.diagnose.incident import clip
 from proxy.link.backend import Backend
 from proxy.link.fleet import Fleet, Notice
 
-MAX_SPELLS = 200  # For each backend, so that one that flaps cannot push out another's death.
+MAX_PERIODS = 200  # For each backend, so that one that flaps cannot push out another's death.
 MAX_DEPARTED = 100
 REASON_BYTES = 200
 LEFT = "left"
 
 
-class Spell(msgspec.Struct):
+class Period(msgspec.Struct):
     """It lasts until the next one."""
 
     at: float
@@ -32,20 +31,16 @@ class Timeline:
         self._window = window
         self._clock = clock
         self._reason_for = reason_for
-        self._tracks: dict[str, deque[Spell]] = {}
-        for backend in fleet.backends:
-            self._on_notice(backend, Notice.JOINED)
+        self._tracks: dict[str, deque[Period]] = {}
         fleet.subscribe(lambda change: self._note(change.backend))
         fleet.subscribe_to_notices(self._on_notice)
 
-    def since(self, start: float) -> dict[str, list[Spell]]:
+    def since(self, start: float) -> dict[str, list[Period]]:
         """Every track has a key, so that a reader learns which are gone."""
         self._forget()
         return {name: [each for each in track if each.at >= start] for name, track in self._tracks.items()}
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
-        if notice is Notice.JOINED:
-            backend.sidecar_changed.watch(partial(self._note, backend))
         if notice is Notice.LEFT:
             self._add(backend.name, LEFT, "it has left the fleet")
             self._forget()
@@ -57,9 +52,9 @@ class Timeline:
             self._add(backend.name, backend.shown_state.value, self._reason_for(backend))
 
     def _add(self, name: str, state: str, reason: str) -> None:
-        track = self._tracks.setdefault(name, deque(maxlen=MAX_SPELLS))
+        track = self._tracks.setdefault(name, deque(maxlen=MAX_PERIODS))
         if not track or track[-1].state != state:
-            track.append(Spell(self._clock(), state, clip(reason, REASON_BYTES)))
+            track.append(Period(self._clock(), state, clip(reason, REASON_BYTES)))
 
     def _forget(self) -> None:
         start = self._clock() - self._window

@@ -1,41 +1,19 @@
 """`restart.fallbacks`: other flags or variables for an engine that keeps dying of one cause. No I/O."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from pathlib import Path
 
 from proxy.config import FallbackSettings
 from proxy.engine.command_line import CommandLine
 
 
-class Fallbacks:
-    def __init__(self, settings: Mapping[str, FallbackSettings]) -> None:
-        self.in_force: tuple[str, ...] = ()
-        self._settings = settings
-        self._deaths: Counter[str] = Counter()
-        self._proven: tuple[str, ...] = ()  # Those that the engine has served with.
-
-    def count_death(self, cause: str) -> bool:
-        """Whether that puts the cause's fallback in force. Each gets one chance."""
-        if cause not in self._settings:
-            return False
-        self._deaths[cause] += 1
-        is_due = self._deaths[cause] == self._settings[cause].after
-        if is_due:
-            self.in_force += (cause,)
-        return is_due
-
-    def note_serving(self) -> None:
-        self._proven = self.in_force
-
-    def withdraw_unproven(self) -> tuple[str, ...]:
-        withdrawn, self.in_force = self.in_force[len(self._proven) :], self._proven
-        return withdrawn
-
-
-def apply_fallbacks(command: CommandLine, fallbacks: Iterable[FallbackSettings]) -> None:
+def with_fallbacks(
+    command: CommandLine, fallbacks: Iterable[FallbackSettings], cwd: Path | None
+) -> CommandLine:
+    argv, env = command.argv, command.env
     for fallback in fallbacks:
-        command.argv = [*_without(command.argv, fallback.remove_args), *fallback.args]
-        command.env |= fallback.env
+        argv, env = [*_without(argv, fallback.remove_args), *fallback.args], env | fallback.env
+    return CommandLine(argv, env, cwd)
 
 
 def _without(argv: list[str], flags: list[str]) -> list[str]:

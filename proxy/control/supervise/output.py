@@ -7,8 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from time import monotonic
 
-from proxy.control.supervise.witness import Witness
-from proxy.link.backend import Backend
+from proxy.control.fleet.backend import ManagedBackend
 from proxy.runtime.isolation import contained
 
 MAX_LINE = 16 * 1024
@@ -126,9 +125,9 @@ class PacedLines:
 class EngineOutput:
     """Where the lines of one backend go, whatever their source."""
 
-    def __init__(self, backend: Backend, witness: Witness, show: OnLine | None = None) -> None:
+    def __init__(self, backend: ManagedBackend, read: OnLine, show: OnLine | None = None) -> None:
         self._backend = backend
-        self._witness = witness
+        self._read = read
         self._shown = PacedLines(show) if show else None
         self._last_line, self._last_at = "", 0.0
 
@@ -136,11 +135,11 @@ class EngineOutput:
         # vLLM logs each of Lifeline's probes, one a second.
         if '"GET /' in line and _PROBE_ACCESS_LINE.search(line):
             return
-        self._backend.evidence.output_at = now = monotonic()
+        self._backend.evidence.record_log_line(now := monotonic())
         # A loop that prints one line for ever has nothing new to say.
         if line != self._last_line or now - self._last_at > _TURN:
             self._last_line, self._last_at = line, now
-            self._witness.saw_line(self._backend, line)
+            self._read(line)
         if self._shown:
             self._shown.add(line)
 

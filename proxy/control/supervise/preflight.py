@@ -9,6 +9,7 @@ from proxy.config import BackendSettings, ConfigError, Settings
 from proxy.config.problems import key_name
 from proxy.diagnose.catalogue import load_catalogue
 from proxy.engine.command_line import CommandLine, command_lines
+from proxy.policy.reconcile import is_same_engine
 
 THIS_MACHINE = frozenset({"localhost", "127.0.0.1", "0.0.0.0", "::"})
 
@@ -45,6 +46,14 @@ def check_causes(settings: Settings) -> None:
                 f"The nearest one is {close[0]}" if close else "Use an id that `lifeline diagnose` prints"
             )
             raise ConfigError(f"restart.fallbacks.{key_name(cause)}: unknown cause. {advice}")
+
+
+def check_new_commands(old: Settings, new: Settings) -> None:
+    """Blocks. Raises ConfigError, so that no engine is stopped for one that cannot be run."""
+    in_force = old.named_backends()
+    for name, engine in new.named_backends().items():
+        if engine.command and not (name in in_force and is_same_engine(in_force[name], engine)):
+            check_runnable(name, engine)
 
 
 def check_runnable(name: str, backend: BackendSettings) -> None:

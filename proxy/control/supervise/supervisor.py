@@ -9,16 +9,24 @@ from typing import Any
 from structlog.typing import FilteringBoundLogger
 
 from proxy.config import RestartSettings
-from proxy.control.supervise.clearance import LEFT_TO_SIDECAR, Clearance
+from proxy.control.fleet.backend import ManagedBackend
+from proxy.control.incidents.tracker import IncidentTracker
 from proxy.control.supervise.drivers.base import Driver, DriverError, HopelessError, Order
 from proxy.control.supervise.permits import KillPermits
-from proxy.control.supervise.start_clock import StartClock
-from proxy.control.supervise.track_record import TrackRecord
-from proxy.control.supervise.witness import Witness
-from proxy.link.backend import Backend, Change
-from proxy.link.fleet import Fleet
+from proxy.link.backend import Change
 from proxy.policy.evidence import NEVER
-from proxy.policy.restart import Plan, retry_delay
+from proxy.policy.restart import (
+    LEFT_TO_SIDECAR,
+    History,
+    Outage,
+    Plan,
+    explain_failure,
+    find_obstacle,
+    needs_permit,
+    plan_restart,
+    retry_delay,
+    revise_fallbacks,
+)
 from proxy.policy.state import DOWN, State
 
 # After this many failed calls in a row, a restart is no longer a reason to hold requests.
@@ -33,36 +41,37 @@ UntilGone = Callable[[], Coroutine[Any, Any, None]]
 class Supervisor:
     def __init__(
         self,
-        backend: Backend,
-        fleet: Fleet,
+        backend: ManagedBackend,
         driver: Driver,
         permits: KillPermits,
-        witness: Witness,
+        incidents: IncidentTracker,
         settings: RestartSettings,
         log: FilteringBoundLogger,
     ) -> None:
-        self.backend = backend
         self.driver = driver
         self.is_running = False
-        self.record = TrackRecord(backend, settings)
-        self.clock = StartClock(backend)
+        self.can_roll_back = False  # Its command has yet to serve, and an earlier one is at hand.
         self.trouble: str | None = None  # Why the driver did not carry out its latest order.
+        self.started_at: float | None = None  # Of a start that Lifeline made and that has yet to serve.
+        self.next_start_at: float | None = None  # When the latest back-off ends.
+        self._backend = backend
         self._permits = permits
-        self._witness = witness
+        self._incidents = incidents
         self._settings = settings
         self._log = log
-        self._clearance = Clearance(backend, driver, permits, settings)
+        self._history = History()
+        self._served_at: float | None = None  # None until the present run has served.
+        self._has_exited = self._is_ordered = False
         self._until_gone: UntilGone | None = None
-        self._fleet = fleet
-        backend.driven = settings.mode == "auto"
         self._returned_at = NEVER
-        fleet.subscribe(self._on_change)
+        backend.set_driven(settings.mode == "auto")
+        backend.subscribe(self._on_change)
 
     async def launch(self) -> None:
         """Raises DriverError, so that at the first start a wrong command is reported at once."""
         await self.driver.launch()
-        if self.backend.supervised:
-            self.clock.begin()
+        if self._backend.supervised:
+            self.started_at = monotonic()
 
     async def run(self, launch_error: DriverError | None = None) -> None:
         """Keeps the launched engine running, until cancelled. A launch that failed is tried again."""
@@ -70,7 +79,7 @@ class Supervisor:
         if launch_error is not None:
             await self._launch_again(launch_error)
         while True:
-            self._clearance.has_exited = False
+            self._has_exited = False
             async with asyncio.TaskGroup() as group:
                 watch = group.create_task(self._report_exit())
                 order = await self._await_order()
@@ -81,7 +90,6 @@ class Supervisor:
     async def close(self) -> None:
         """The backend is leaving the fleet."""
         self.is_running = False
-        self._fleet.unsubscribe(self._on_change)
         await self.driver.close(self._settings.stop_timeout)
 
     def order_restart(self, reason: str, until_gone: UntilGone | None = None) -> None:
@@ -89,105 +97,129 @@ class Supervisor:
 
         `until_gone` returns once the old engine has stopped answering.
         """
-        self._clearance.is_ordered, self.trouble, self.backend.spared_until = True, None, NEVER
-        if self.backend.state not in DOWN:
-            self._until_gone, self.backend.may_return = until_gone, False
-            self.backend.move(State.RESTARTING, reason)
-        self.reconsider()
+        self._is_ordered, self.trouble, self.next_start_at = True, None, monotonic()
+        if self._backend.state not in DOWN:
+            self._until_gone = until_gone
+            self._backend.look_for_return(False)
+            self._backend.move(State.RESTARTING, reason)
+        self._backend.stop_sparing()
 
-    def reconsider(self) -> None:
-        """Call it after a change to `backend.restarts_paused`."""
-        self.backend.changed.fire()
-        self._permits.changed.fire()
+    def forget_failures(self) -> None:
+        self._history = History(self._history.ever_served)
+
+    def allow_roll_back(self) -> None:
+        self.can_roll_back = True
+
+    def carry_on_from(self, earlier: ManagedBackend) -> None:
+        """For a backend that returns to a command that has served, with the fallbacks that it had."""
+        self._history = History(ever_served=True)
+        self._backend.set_fallbacks(earlier.fallbacks)
 
     async def _report_exit(self) -> None:
-        backend = self.backend
+        backend = self._backend
         ending = await self.driver.watch()
-        self._clearance.has_exited = True
+        self._has_exited = True
         if ending.code is not None:
-            self._witness.saw_exit(backend, ending.code)
+            self._incidents.saw_exit(ending.code)
         # If the driver refutes a return, something else answers there. Believing it again would loop.
-        backend.may_return &= not backend.supervised and monotonic() - self._returned_at > REFUTED_WITHIN
+        if backend.supervised or monotonic() - self._returned_at <= REFUTED_WITHIN:
+            backend.look_for_return(False)
         if backend.state not in DOWN:
             backend.move(State.DEAD, ending.reason)
         self._permits.changed.fire()
 
     async def _await_order(self) -> Order:
         """Returns when a dead engine may be restarted, or has come back and made the order stale."""
-        backend, driver = self.backend, self.driver
+        backend, driver = self._backend, self.driver
         await backend.changed.until(lambda: backend.state in DOWN, None)
         incarnation, reason = driver.incarnation, backend.reason
         if backend.state is State.RESTARTING:
             return Order(backend.name, incarnation, reason, OPERATOR)
-        await self._witness.before_kill(backend, driver.pid)
+        await self._incidents.before_kill(driver.pid)
         cause = backend.diagnosis.cause if backend.diagnosis else "unknown"
         order = Order(backend.name, incarnation, reason, cause)
         await self._await_turn(order)
         return order
 
     async def _await_turn(self, order: Order) -> None:
-        backend, clearance = self.backend, self._clearance
-        if not self._stands(order) or clearance.obtain():
+        backend = self._backend
+        if not self._stands(order) or (obstacle := self._take_turn()) is None:
             return
-        if (obstacle := clearance.obstacle()) == LEFT_TO_SIDECAR:
-            self._witness.note(backend, obstacle)
+        if obstacle == LEFT_TO_SIDECAR:
+            self._incidents.note(obstacle)
         else:
             self._tell(obstacle, order)
-        self._look_for_return(not (backend.supervised and clearance.has_exited))
+        backend.look_for_return(not (backend.supervised and self._has_exited))
         while self._stands(order):
             spared_for = backend.spared_until - monotonic()
-            if clearance.obtain():
+            if self._take_turn() is None:
                 break
             await self._permits.changed.wait(spared_for if spared_for > 0 else None)
-        self._look_for_return(not backend.supervised)
+        backend.look_for_return(not backend.supervised)
+
+    def _take_turn(self) -> str | None:
+        """Says why the restart must wait. Otherwise it takes a permit, if the kill needs one."""
+        backend, permits = self._backend, self._permits
+        outage = Outage(
+            self._has_exited, self._is_ordered, backend.is_condemned, backend.is_spared, self.driver.objection
+        )
+        obstacle = find_obstacle(backend.snapshot, outage, self._settings)
+        if obstacle is None and needs_permit(backend.snapshot, outage) and not permits.take(backend):
+            return f"the restart waits its turn under {permits.setting}"
+        return obstacle
 
     def _stands(self, order: Order) -> bool:
         return order.incarnation == self.driver.incarnation
 
     async def _replace(self, order: Order) -> None:
-        backend = self.backend
-        diagnosis, was_blind = backend.diagnosis, backend.evidence.must_generate
-        if backend.state is State.DEAD:
-            self.trouble = None
-            for change in self.record.note_death(order.cause, diagnosis):
-                self._tell(change, order)
-            await self._back_off(order, self.record.explain_failure(order.reason, diagnosis))
+        backend, served_at, self._served_at = self._backend, self._served_at, None
+        diagnosis, was_blind = backend.diagnosis, backend.evidence.observed.must_generate
+        if backend.state is not State.DEAD:  # An operator has ordered it.
+            self._history = History(self._history.ever_served or served_at is not None)
         else:
-            self.record.note_planned_end()
-            self.clock.expect_start_in(0)
+            self.trouble = None
+            if served_at is None:
+                self._history = self._history.after_failed_start(diagnosis)
+            else:
+                self._history = self._history.after_serving(monotonic() - served_at)
+            if backend.supervised:
+                self._revise_fallbacks(order)
+            await self._back_off(order, explain_failure(self._history, order.reason, diagnosis))
         await self._carry_out(order, was_blind=was_blind)
 
+    def _revise_fallbacks(self, order: Order) -> None:
+        fallbacks, changes = revise_fallbacks(
+            self._backend.fallbacks, order.cause, self._history, self._settings
+        )
+        self._backend.set_fallbacks(fallbacks)
+        for change in changes:
+            self._history = self._history.with_another_chance()
+            self._tell(change, order)
+
     async def _launch_again(self, error: DriverError) -> None:
-        backend = self.backend
-        order = Order(backend.name, self.driver.incarnation, str(error), "unknown")
-        if isinstance(error, HopelessError):
-            await self._after_hopeless_call(order, error)
-        else:
-            backend.move(State.RESTARTING, f"it did not start: {error}")
-            await self._after_failed_call(order, error, 1)
+        order = Order(self._backend.name, self.driver.incarnation, str(error), "unknown")
+        if not isinstance(error, HopelessError):
+            self._backend.move(State.RESTARTING, f"it did not start: {error}")
+        await self._after_failed_call(order, error, 1)
         await self._carry_out(order, was_blind=False)
 
     async def _carry_out(self, order: Order, *, was_blind: bool) -> None:
-        failed_calls = 0
-        while await self._stands_after_pause(order):
+        backend, failed_calls = self._backend, 0
+        while True:
+            await backend.changed.until(
+                lambda: self._needs_no_wait(order) or not backend.snapshot.restarts_paused, None
+            )
+            if not self._stands(order):
+                return
             # An old engine that answers now is about to be killed, and must get no request.
-            self._look_for_return(False)
+            backend.look_for_return(False)
             try:
                 restarted = await self._call_driver(order)
-            except HopelessError as error:
-                await self._after_hopeless_call(order, error)
             except DriverError as error:
-                failed_calls += 1
+                failed_calls += not isinstance(error, HopelessError)
                 await self._after_failed_call(order, error, failed_calls)
             else:
                 self._begin_start(restarted, was_blind)
-
-    async def _stands_after_pause(self, order: Order) -> bool:
-        backend = self.backend
-        await backend.changed.until(
-            lambda: self._clearance.is_ordered or not backend.restarts_paused or not self._stands(order), None
-        )
-        return self._stands(order)
 
     async def _call_driver(self, order: Order) -> bool:
         """A healthy engine that a driver has yet to stop would pass for its own replacement."""
@@ -204,77 +236,73 @@ class Supervisor:
             gone.cancel()
 
     def _drop_order(self, trouble: str) -> None:
-        self._clearance.is_ordered, self.trouble = False, trouble
-        self.backend.changed.fire()
+        self._is_ordered, self.trouble = False, trouble
+        self._backend.changed.fire()
 
     async def _back_off(self, order: Order, if_failed: str, *, hopeless: bool = False) -> None:
-        backend = self.backend
-        plan = Plan(0) if self._clearance.is_ordered else self.record.plan(hopeless=hopeless)
-        start_at = monotonic() + plan.delay
-        self.clock.expect_start_in(plan.delay)
+        if self._is_ordered:
+            plan = Plan(0)
+        elif self.can_roll_back:  # `failed` would end the requests that are held for it.
+            plan = Plan(self._settings.backoff)
+        else:
+            plan = plan_restart(self._history, self._settings, random.random(), hopeless=hopeless)
+        self.next_start_at = start_at = monotonic() + plan.delay
         if not plan.failed:
-            backend.move(State.RESTARTING, f"next start in {plan.delay:.1f}s")
-        elif backend.state is not State.FAILED:
-            backend.move(State.FAILED, f"{if_failed}. Next try in {plan.delay:.0f}s")
+            self._backend.move(State.RESTARTING, f"next start in {plan.delay:.1f}s")
+        elif self._backend.state is not State.FAILED:
+            self._backend.move(State.FAILED, f"{if_failed}. Next try in {plan.delay:.0f}s")
         await self.driver.clear(order)
-        await self._wait(order, start_at - monotonic())
-
-    async def _after_hopeless_call(self, order: Order, error: HopelessError) -> None:
-        self._drop_order(f"it cannot start: {error}")
-        await self._back_off(order, f"it cannot start: {error}", hopeless=True)
+        await self._backend.changed.until(lambda: self._needs_no_wait(order), start_at - monotonic())
 
     async def _after_failed_call(self, order: Order, error: DriverError, failed_calls: int) -> None:
-        backend = self.backend
-        self._drop_order(f"the {self.driver.name} driver failed: {error}")
+        backend = self._backend
+        if isinstance(error, HopelessError):
+            self._drop_order(trouble := f"it cannot start: {error}")
+            await self._back_off(order, trouble, hopeless=True)
+            return
+        self._drop_order(trouble := f"the {self.driver.name} driver failed: {error}")
         delay = retry_delay(failed_calls, self._settings, random.random())
         self._log.error(
             "restart failed", driver=self.driver.name, reason=str(error), retry_in=round(delay, 1)
         )
         if failed_calls <= CALLS_WORTH_WAITING_FOR:
-            self._witness.note(backend, f"the {self.driver.name} driver failed: {error}")
+            self._incidents.note(trouble)
         elif not backend.supervised:
-            backend.driven = False
-        backend.condemned = False
+            backend.set_driven(False)
+        backend.set_condemned(False)
         self._permits.release(backend)
-        self._look_for_return(not backend.supervised)
-        await self._wait(order, delay)
+        backend.look_for_return(not backend.supervised)
+        await backend.changed.until(lambda: self._needs_no_wait(order), delay)
         if not backend.supervised:  # A child is gone by now, so there is nothing left to kill.
             await self._await_turn(order)
 
+    def _needs_no_wait(self, order: Order) -> bool:
+        return self._is_ordered or not self._stands(order)
+
     def _begin_start(self, restarted: bool, was_blind: bool) -> None:
-        backend = self.backend
-        self.clock.begin()
-        self._look_for_return(not backend.supervised)
-        if not restarted:
-            backend.move(State.STARTING, "something else has restarted the engine")
-        else:
-            backend.move(State.STARTING, f"the {self.driver.name} driver restarted the engine")
+        backend, self.started_at = self._backend, monotonic()
+        backend.look_for_return(not backend.supervised)
+        who = f"the {self.driver.name} driver" if restarted else "something else has"
+        backend.move(State.STARTING, f"{who} restarted the engine")
         self._returned_at = NEVER
         if restarted and self.driver.lingers:
-            backend.evidence.lingers_until = monotonic() + self.driver.lingers
-            backend.evidence.must_generate = was_blind
-
-    async def _wait(self, order: Order, seconds: float) -> None:
-        await self.backend.changed.until(
-            lambda: self._clearance.is_ordered or not self._stands(order), seconds
-        )
-
-    def _look_for_return(self, wanted: bool) -> None:
-        self.backend.may_return = wanted
-        self.backend.changed.fire()
+            backend.evidence.await_old_engines_end(monotonic() + self.driver.lingers, must_generate=was_blind)
 
     def _tell(self, event: str, order: Order) -> None:
         self._log.warning(event, driver=self.driver.name, cause=order.cause, reason=order.reason)
-        self._witness.note(self.backend, event)
+        self._incidents.note(event)
 
     def _on_change(self, change: Change) -> None:
-        if change.backend is not self.backend:
-            return
+        backend = self._backend
+        if change.new is State.DEAD and self.driver.prohibition:
+            # No request should wait for a restart, and probes must go on.
+            backend.set_driven(False)
+            backend.set_condemned(False)
         if change.old in DOWN and change.new in (State.READY, State.STARTING):
             self.driver.renew()
             self._returned_at = monotonic()
-            self._clearance.is_ordered, self._until_gone = False, None
-            self.backend.driven = self._settings.mode == "auto"
+            self._is_ordered, self._until_gone, self.next_start_at = False, None, None
+            backend.set_driven(self._settings.mode == "auto")
         if change.new is State.READY and change.old in (State.STARTING, State.DEAD):
-            self.record.note_serving()
-            self.clock.stop(is_measure=change.old is State.STARTING)
+            self._served_at, self.started_at, self.can_roll_back = monotonic(), None, False
+            backend.set_fallbacks(backend.fallbacks.after_serving())

@@ -45,6 +45,11 @@ class Driver(ABC):
     @property
     def objection(self) -> str | None:
         """Why a dead engine must be left alone for now. `Fleet.changed` fires when that may have changed."""
+        return self.prohibition
+
+    @property
+    def prohibition(self) -> str | None:
+        """An objection that no wait will end."""
         return None
 
     async def check(self) -> None:  # noqa: B027

@@ -5,12 +5,12 @@ import signal
 from contextlib import suppress
 from time import monotonic
 
+from proxy.control.fleet.backend import ManagedBackend
 from proxy.control.supervise.drivers.base import Driver, DriverError, Exit, Order
 from proxy.control.supervise.pod import hooks
 from proxy.control.supervise.pod.volume import Run, Volume
 from proxy.control.supervise.process import describe_exit
 from proxy.control.supervise.sources.file import POLL_INTERVAL
-from proxy.link.backend import Backend
 from proxy.policy.state import State
 from proxy.runtime.notifier import Notifier
 
@@ -21,7 +21,7 @@ class KubeletDriver(Driver):
     name = "kubelet"
 
     def __init__(
-        self, backend: Backend, volume: Volume, run: Run, kill_timeout: float, startup_timeout: float
+        self, backend: ManagedBackend, volume: Volume, run: Run, kill_timeout: float, startup_timeout: float
     ) -> None:
         super().__init__()
         self._backend = backend
@@ -42,7 +42,7 @@ class KubeletDriver(Driver):
         backend, before, self._run = self._backend, self._run, run
         if backend.state is State.STARTING and self._volume.is_wrapped and not before.boot:
             # The engine's image is pulled only once the sidecar runs, and that is no part of its start.
-            backend.evidence.born_at = monotonic()
+            backend.evidence.postpone_start(monotonic())
         if run.boot != self._boot and not self._turn.locked():
             if backend.state in (State.RESTARTING, State.FAILED):
                 # The kubelet keeps its own time, and does not wait for Lifeline's back-off.
@@ -95,7 +95,8 @@ class KubeletDriver(Driver):
                 await asyncio.to_thread(self._volume.write, hooks.VERDICT, self._boot)
             except OSError as error:
                 raise DriverError(f"cannot write the verdict: {error.strerror}") from None
-        self._verdict, self._backend.condemned = self._boot, True
+        self._verdict = self._boot
+        self._backend.set_condemned(True)
 
     def _was_replaced(self) -> bool:
         return self._run.boot != self._boot

@@ -8,16 +8,17 @@ from urllib.parse import urlsplit
 
 from structlog.typing import FilteringBoundLogger
 
-from proxy.config import BackendSettings, ConfigError, RestartSettings
+from proxy.config import BackendSettings, ConfigError, Settings
 from proxy.config.values import LOOPBACK
+from proxy.control.fleet.backend import ManagedBackend
 from proxy.control.supervise.drivers.base import Driver, DriverError, Exit, HopelessError, Order
-from proxy.control.supervise.fallbacks import apply_fallbacks
+from proxy.control.supervise.fallbacks import with_fallbacks
 from proxy.control.supervise.output import EngineOutput
 from proxy.control.supervise.ports import is_taken, reserve_port, wait_until_free
 from proxy.control.supervise.process import CannotStartError, EngineProcess, ShortageError, describe_exit
 from proxy.control.supervise.triton import TritonCache
+from proxy.diagnose.store import default_state_dir
 from proxy.engine.command_line import CommandLine
-from proxy.link.backend import Backend
 from proxy.link.fleet import Fleet
 
 PORT_PATIENCE = CHECK_TIMEOUT = 10.0
@@ -28,25 +29,24 @@ class ProcessDriver(Driver):
 
     def __init__(
         self,
-        backend: Backend,
+        backend: ManagedBackend,
         fleet: Fleet,
         engine: BackendSettings,
-        replica: int,
-        settings: RestartSettings,
+        index: int,
+        settings: Settings,
         output: EngineOutput,
-        cache: TritonCache,
-        on_launch: Callable[[CommandLine], None],
+        on_keys: Callable[[list[str]], None],
         log: FilteringBoundLogger,
     ) -> None:
         super().__init__()
         self._backend = backend
         self._fleet = fleet
         self._engine = engine
-        self._replica = replica
-        self._settings = settings
+        self._index = index
+        self._settings = settings.restart
         self._output = output
-        self._cache = cache
-        self._on_launch = on_launch
+        self._cache = TritonCache(settings.state_dir or default_state_dir(os.environ), backend.name)
+        self._on_keys = on_keys  # Told at each start of the API keys that the engine will accept.
         self._log = log
         self._process: EngineProcess | None = None
         self._port_claim: socket.socket | None = None
@@ -67,9 +67,15 @@ class ProcessDriver(Driver):
             raise HopelessError(str(error) or "its files were not read in time.") from None
 
     async def launch(self, port_patience: float = 0) -> None:
-        command = self._command(await self._claim_port(port_patience))
-        self._on_launch(command)
-        self._backend.command = self._command(0).digest()
+        try:
+            async with asyncio.timeout(CHECK_TIMEOUT):
+                digest, keys = await asyncio.to_thread(_read_identity, self._command(0))
+        except TimeoutError:
+            raise DriverError("its files were not read in time") from None
+        self._on_keys(keys)
+        port = await self._claim_port(port_patience)
+        self._backend.set_engine(self._engine.url or f"http://{LOOPBACK}:{port}", digest)
+        command = self._command(port)
         # Python buffers output to a pipe, and would take a crash's last words with it.
         env = {"PYTHONUNBUFFERED": "1", **os.environ, **command.env, **await self._cache_variables(command)}
         try:
@@ -95,9 +101,9 @@ class ProcessDriver(Driver):
 
     def _command(self, port: int) -> CommandLine:
         engine = self._engine
-        command = CommandLine(engine.command or (), engine.env, engine.cwd)
-        apply_fallbacks(command, [self._settings.fallbacks[cause] for cause in self._backend.fallbacks])
-        return CommandLine(*command.render(port, self._replica, move=engine.url is None), engine.cwd)
+        fallbacks = [self._settings.fallbacks[cause] for cause in self._backend.fallbacks.in_force]
+        command = with_fallbacks(CommandLine(engine.command or (), engine.env), fallbacks, engine.cwd)
+        return CommandLine(*command.render(port, self._index, move=engine.url is None), engine.cwd)
 
     async def _clear(self, order: Order) -> None:
         if self._process is None:
@@ -143,7 +149,6 @@ class ProcessDriver(Driver):
                 )
             except OSError as error:
                 raise DriverError(f"no free port: {error.strerror}") from None
-            self._backend.url = f"http://{LOOPBACK}:{port}"
             return port
         address = urlsplit(self._engine.url)
         assert address.hostname is not None
@@ -153,3 +158,8 @@ class ProcessDriver(Driver):
         if not await wait_until_free(address.hostname, address.port, patience):
             raise HopelessError(f"another process listens on port {address.port}")
         return address.port
+
+
+def _read_identity(command: CommandLine) -> tuple[str, list[str]]:
+    """Its digest and its API keys. Both come from one reading of vLLM's file, which blocks."""
+    return command.digest(), command.api_keys(os.environ)

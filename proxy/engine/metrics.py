@@ -1,14 +1,15 @@
-"""The engines' own `vllm:` series, so that dashboards made for vLLM keep working behind Lifeline."""
+"""vLLM's Prometheus series: what they say about an engine, and how those of several are joined."""
 
-import asyncio
 import re
+from contextlib import suppress
+from dataclasses import dataclass
 
-from proxy.engine.client import EngineClient, NoReplyError
-from proxy.link.backend import Backend
-from proxy.link.fleet import Fleet
-from proxy.policy.state import UP
+_STATS_SERIES = re.compile(
+    rb"\nvllm:(prompt_tokens_total|generation_tokens_total|(?:kv|gpu)_cache_usage_perc|engine_sleep_state"
+    rb"|num_requests_running)(\{[^\n]*\})? ([0-9.e+-]+)"
+)
+_NO_KV_CACHE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*\bnum_gpu_blocks="None"')
 
-SCRAPE_TIMEOUT = 2.0
 _NAME = r"vllm:[A-Za-z0-9_:]+"
 _LABEL = r'(?!__)[A-Za-z_][A-Za-z0-9_]*+="(?:[^"\\]++|\\[\\"n])*+"'  # Prometheus reserves names with __.
 _NUMBER = r"[+-]?(?:(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?|Inf)|NaN"
@@ -21,29 +22,33 @@ _ONE_LABEL = re.compile(_LABEL)
 _OWN_BACKEND_LABEL = re.compile(rf'^((?:{_LABEL},)*?)backend="')
 
 
-class EngineMetrics:
-    def __init__(self, fleet: Fleet, client: EngineClient) -> None:
-        self._fleet = fleet
-        self._client = client
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    """The engine's own account of itself."""
 
-    async def render(self, authorization: str | None) -> bytes:
-        """Asks with the scraper's own credentials: the probe key is never lent."""
-        if authorization and not (authorization.isascii() and authorization.isprintable()):
-            authorization = None
-        # Several engines that others start are scraped directly, and would be counted twice.
-        several = len(self._fleet.backends) > 1
-        sources = [b for b in self._fleet.backends if b.state in UP and (b.supervised or not several)]
-        texts = await asyncio.gather(*(self._scrape(backend, authorization) for backend in sources))
-        return merge(
-            [(backend.name if several else None, text) for backend, text in zip(sources, texts, strict=True)]
-        )
+    counters: tuple[float, ...] | None = None  # They change while it works. None without engine metrics.
+    has_generated: bool = False
+    asleep: bool = False
+    is_running: bool = False  # It has requests in its batch.
 
-    async def _scrape(self, backend: Backend, authorization: str | None) -> str:
-        try:
-            reply = await self._client.ask_as(authorization, backend, "/metrics", SCRAPE_TIMEOUT, None)
-        except NoReplyError:
-            return ""
-        return reply.body.decode(errors="replace") if reply.status == 200 else ""
+
+def parse_stats(exposition: bytes) -> EngineStats:
+    counters, has_generated, asleep, is_running = [], False, False, False
+    for name, labels, text in _STATS_SERIES.findall(b"\n" + exposition):
+        with suppress(ValueError):
+            value = float(text)
+            if name == b"engine_sleep_state":
+                asleep |= b'sleep_state="awake"' in labels and value == 0
+            elif name == b"num_requests_running":
+                is_running |= value > 0
+            else:
+                counters.append(value)
+                has_generated |= name.endswith(b"_total") and value > 0
+    return EngineStats(tuple(counters) or None, has_generated, asleep, is_running)
+
+
+def has_no_kv_cache(exposition: bytes) -> bool:
+    return _NO_KV_CACHE.search(b"\n" + exposition) is not None
 
 
 def merge(expositions: list[tuple[str | None, str]]) -> bytes:

@@ -19,14 +19,14 @@ DEAD = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an iss
 RESTART = ("restarting", "starting", "ready")
 
 
-def encounter(morgue, ago=0, backend=None):
-    backend = backend or morgue.backend
+def encounter(scene, ago=0, backend=None):
+    backend = backend or scene.backend
     return Encounter(backend, backend.deaths, monotonic() - ago)
 
 
-def finish(morgue, name, fate, *encounters):
+def finish(scene, name, fate, *encounters):
     result = Result(fate, name, "team", "before_output")
-    morgue.coroner.count_request(result, list(encounters))
+    scene.recorder.count_request(result, list(encounters))
     return result
 
 
@@ -45,19 +45,19 @@ def finish(morgue, name, fate, *encounters):
     ],
 )
 async def test_the_log_and_the_exit_decide_the_cause(
-    morgue, exit_first, error, code, cause, signal, on_purpose
+    scene, exit_first, error, code, cause, signal, on_purpose
 ):
-    morgue.log("INFO:     Application startup complete.")
-    steps = [lambda: morgue.coroner.saw_exit(morgue.backend, code), lambda: morgue.move("dead")]
+    scene.log("INFO:     Application startup complete.")
+    steps = [lambda: scene.tracker.saw_exit(code), lambda: scene.move("dead")]
     for step in steps if exit_first else reversed(steps):
         step()
     if error:
-        morgue.crash(error)
+        scene.crash(error)
 
-    [incident] = await morgue.saved()
+    [incident] = await scene.saved()
     assert (incident["cause"], incident["signal"], incident["on_purpose"]) == (cause, signal, on_purpose)
     assert incident["exit_code"] == (code if code >= 0 else None)
-    assert (morgue.backend.incident, morgue.backend.ended_on_purpose) == (incident["id"], on_purpose)
+    assert (scene.backend.incident, scene.backend.ended_on_purpose) == (incident["id"], on_purpose)
 
 
 @pytest.mark.parametrize(
@@ -69,24 +69,24 @@ async def test_the_log_and_the_exit_decide_the_cause(
     ],
 )
 async def test_a_sigterm_that_cuts_requests_is_known_by_the_line_before_their_errors(
-    morgue, lines, on_purpose
+    scene, lines, on_purpose
 ):
-    morgue.log(*lines)
-    morgue.coroner.saw_exit(morgue.backend, 0)
-    morgue.move("dead")
-    assert morgue.backend.ended_on_purpose is on_purpose
+    scene.log(*lines)
+    scene.tracker.saw_exit(0)
+    scene.move("dead")
+    assert scene.backend.ended_on_purpose is on_purpose
 
 
-async def test_the_incident_is_on_disk_before_the_kill_whose_effects_change_nothing(morgue):
-    morgue.move("dead", reason="/health answered 503")
-    await morgue.coroner.before_kill(morgue.backend, None)
-    [before] = morgue.on_disk()
-    morgue.crash("KeyboardInterrupt: terminated")
-    morgue.coroner.note(morgue.backend, "killed the tree")
-    assert (morgue.backend.diagnosis, morgue.backend.ended_on_purpose) == (None, False)
-    morgue.move(*RESTART, "draining")
+async def test_the_incident_is_on_disk_before_the_kill_whose_effects_change_nothing(scene):
+    scene.move("dead", reason="/health answered 503")
+    await scene.tracker.before_kill(None)
+    [before] = scene.on_disk()
+    scene.crash("KeyboardInterrupt: terminated")
+    scene.tracker.note("killed the tree")
+    assert (scene.backend.diagnosis, scene.backend.ended_on_purpose) == (None, False)
+    scene.move(*RESTART, "draining")
 
-    [after] = await morgue.saved()
+    [after] = await scene.saved()
     assert (before["cause"], before["noticed"]) == ("unknown", "/health answered 503")
     assert (before["recovery_seconds"], after["cause"]) == (None, "unknown")
     assert after["recovery_seconds"] >= 0
@@ -94,47 +94,47 @@ async def test_the_incident_is_on_disk_before_the_kill_whose_effects_change_noth
     assert events == ["dead", "killed the tree", *RESTART]
 
 
-async def test_each_run_is_judged_by_its_own_log(morgue):
-    morgue.crash(ILLEGAL)
-    assert (morgue.backend.diagnosis.cause, morgue.backend.incident) == ("illegal_memory_access", None)
-    morgue.move("dead", "restarting", "starting")
-    morgue.log("INFO 03-01 03:15:09 [api_server.py:1] Loading")
-    assert morgue.backend.diagnosis.cause == "illegal_memory_access"
-    morgue.move("dead")
-    assert morgue.backend.diagnosis is None
-    morgue.move(*RESTART)
+async def test_each_run_is_judged_by_its_own_log(scene):
+    scene.crash(ILLEGAL)
+    assert (scene.backend.diagnosis.cause, scene.backend.incident) == ("illegal_memory_access", None)
+    scene.move("dead", "restarting", "starting")
+    scene.log("INFO 03-01 03:15:09 [api_server.py:1] Loading")
+    assert scene.backend.diagnosis.cause == "illegal_memory_access"
+    scene.move("dead")
+    assert scene.backend.diagnosis is None
+    scene.move(*RESTART)
 
-    found = {each["kind"]: (each["cause"], each["recovery_seconds"] >= 0) for each in await morgue.saved()}
+    found = {each["kind"]: (each["cause"], each["recovery_seconds"] >= 0) for each in await scene.saved()}
     assert found == {"death": ("illegal_memory_access", True), "failed_start": ("unknown", True)}
-    assert {cause for cause, count in morgue.coroner.counts.items() if count == 1} == {
+    assert {cause for cause, count in scene.recorder.counts.items() if count == 1} == {
         "illegal_memory_access",
         "unknown",
     }
 
 
-async def test_an_error_that_the_engine_long_outlived_is_not_the_cause(morgue):
-    morgue.crash("zmq.error.ZMQError: Too many open files")
-    assert morgue.backend.diagnosis.cause == "fd_exhaustion"
-    morgue.backend.evidence.progress_at = monotonic() + 600
-    morgue.move("dead")
-    assert (await morgue.saved())[0]["cause"] == "unknown"
+async def test_an_error_that_the_engine_long_outlived_is_not_the_cause(scene):
+    scene.crash("zmq.error.ZMQError: Too many open files")
+    assert scene.backend.diagnosis.cause == "fd_exhaustion"
+    scene.backend.traffic.output_at = monotonic() + 600
+    scene.move("dead")
+    assert (await scene.saved())[0]["cause"] == "unknown"
 
 
-async def test_a_request_counts_once_for_the_death_that_it_met_whenever_it_ends(morgue):
-    long_ago = encounter(morgue, ago=600)
-    finish(morgue, "unrelated", Fate.LOST, long_ago)
-    morgue.move("suspect")
-    met = encounter(morgue)
-    finish(morgue, "early", Fate.SAVED, met, met)
-    finish(morgue, "early-lost", Fate.LOST, met)
-    morgue.move("dead")
-    finish(morgue, "slow", Fate.SAVED, long_ago)
-    morgue.coroner.count_wait(finish(morgue, "held", Fate.REFUSED), [morgue.backend], monotonic())
-    morgue.coroner.count_wait(finish(morgue, "of another model", Fate.REFUSED), [], monotonic())
-    morgue.move(*RESTART, "dead", reason="again")
-    finish(morgue, "late", Fate.SAVED, met)
+async def test_a_request_counts_once_for_the_death_that_it_met_whenever_it_ends(scene):
+    long_ago = encounter(scene, ago=600)
+    finish(scene, "unrelated", Fate.LOST, long_ago)
+    scene.move("suspect")
+    met = encounter(scene)
+    finish(scene, "early", Fate.SAVED, met, met)
+    finish(scene, "early-lost", Fate.LOST, met)
+    scene.move("dead")
+    finish(scene, "slow", Fate.SAVED, long_ago)
+    scene.recorder.count_wait(finish(scene, "held", Fate.REFUSED), [scene.backend], monotonic())
+    scene.recorder.count_wait(finish(scene, "of another model", Fate.REFUSED), [], monotonic())
+    scene.move(*RESTART, "dead", reason="again")
+    finish(scene, "late", Fate.SAVED, met)
 
-    counts = {incident["noticed"]: incident["requests"] for incident in await morgue.saved()}
+    counts = {incident["noticed"]: incident["requests"] for incident in await scene.saved()}
     assert counts["a test"] == {
         "saved": 2,
         "lost": 1,
@@ -146,15 +146,16 @@ async def test_a_request_counts_once_for_the_death_that_it_met_whenever_it_ends(
 
 
 @pytest.mark.parametrize("ends_early", [False, True])
-async def test_a_request_that_meets_two_outages_is_in_one_incident(morgue, ends_early):
-    backends = [morgue.backend, morgue.fleet.add("gpu-1", "", supervised=True)]
+async def test_a_request_that_meets_two_outages_is_in_one_incident(scene, ends_early):
+    backends = [scene.backend, scene.fleet.add("gpu-1", "", supervised=True)]
+    scene.recorder.track(backends[1])
     backends[1].move(State.READY, "/health answers")
-    met = [encounter(morgue, backend=backend) for backend in backends]
+    met = [encounter(scene, backend=backend) for backend in backends]
 
     def end_requests():
-        finish(morgue, "saved", Fate.SAVED, *met)
-        for result in finish(morgue, "lost", Fate.LOST, *met), finish(morgue, "refused", Fate.REFUSED):
-            morgue.coroner.count_wait(result, backends, monotonic())
+        finish(scene, "saved", Fate.SAVED, *met)
+        for result in finish(scene, "lost", Fate.LOST, *met), finish(scene, "refused", Fate.REFUSED):
+            scene.recorder.count_wait(result, backends, monotonic())
 
     for backend in backends:
         backend.move(State.SUSPECT, "a test")
@@ -165,43 +166,43 @@ async def test_a_request_that_meets_two_outages_is_in_one_incident(morgue, ends_
     if not ends_early:
         end_requests()
 
-    incidents = await morgue.saved()
+    incidents = await scene.saved()
     for count in "saved", "lost", "refused":
         assert sorted(incident["requests"][count] for incident in incidents) == [0, 1]
 
 
-async def test_a_suspect_may_come_early_and_its_verdict_late(morgue):
+async def test_a_suspect_may_come_early_and_its_verdict_late(scene):
     def note(name, verdict):
-        morgue.coroner.note_suspect(morgue.backend, name, f"print-{name}", verdict)
+        scene.recorder.note_suspect(scene.backend, name, f"print-{name}", verdict)
 
     note("a", "suspected")
-    morgue.move("dead")
+    scene.move("dead")
     note("b", "suspected")
-    morgue.move(*RESTART)
+    scene.move(*RESTART)
     note("a", "cleared")
-    morgue.move("dead", reason="again")
+    scene.move("dead", reason="again")
     note("b", "quarantined")
 
     found = {
         incident["noticed"]: [(each["request_id"], each["verdict"]) for each in incident["suspects"]]
-        for incident in await morgue.saved()
+        for incident in await scene.saved()
     }
     assert found == {"a test": [("a", "cleared"), ("b", "quarantined")], "again": [("b", "quarantined")]}
 
 
-async def test_a_file_is_bounded_and_holds_no_prompt_key_or_control_character(morgue):
+async def test_a_file_is_bounded_and_holds_no_prompt_key_or_control_character(scene):
     token = "hf_" + "SECRET" * 6
-    morgue.log("INFO 03-01 03:15:01 logger.py:36] Received request a: prompt: 'SECRET', params: x")
-    morgue.crash(f"{ILLEGAL} {KEY} {token} Bearer SECRET-too api_key='SECRET' \x07 \udc80")
-    met = encounter(morgue)
-    morgue.move("dead")
+    scene.log("INFO 03-01 03:15:01 logger.py:36] Received request a: prompt: 'SECRET', params: x")
+    scene.crash(f"{ILLEGAL} {KEY} {token} Bearer SECRET-too api_key='SECRET' \x07 \udc80")
+    met = encounter(scene)
+    scene.move("dead")
     for index in range(500):
         text = f"{index} {KEY}" + '"' * 2000
-        morgue.coroner.note(morgue.backend, text)
-        morgue.coroner.note_suspect(morgue.backend, str(index) + '"' * 2000, '"' * 2000, '"' * 2000)
-        finish(morgue, '"' * 2000, Fate.LOST, met)
+        scene.tracker.note(text)
+        scene.recorder.note_suspect(scene.backend, str(index) + '"' * 2000, '"' * 2000, '"' * 2000)
+        finish(scene, '"' * 2000, Fate.LOST, met)
 
-    [incident] = await morgue.saved()
+    [incident] = await scene.saved()
     text = json.dumps(incident)
     assert (incident["cause"], incident["requests"]["lost"]) == ("illegal_memory_access", 500)
     assert "illegal memory access" in "".join(incident["evidence"])
@@ -222,7 +223,7 @@ async def test_a_file_is_bounded_and_holds_no_prompt_key_or_control_character(mo
         ("exec yes", "py-spy failed: y"),
     ],
 )
-async def test_a_hung_childs_stacks_are_dumped_within_bounds(morgue, tmp_path, monkeypatch, script, expected):
+async def test_a_hung_childs_stacks_are_dumped_within_bounds(scene, tmp_path, monkeypatch, script, expected):
     py_spy = tmp_path / "py-spy"
     py_spy.write_text(f"#!/bin/sh\n{script}\n")
     py_spy.chmod(0o700)
@@ -232,9 +233,9 @@ async def test_a_hung_childs_stacks_are_dumped_within_bounds(morgue, tmp_path, m
         sys.executable, "-c", "input()", stdin=asyncio.subprocess.PIPE
     )
     try:
-        morgue.move("dead", reason="no progress for 120s", hung=True)
-        await morgue.coroner.before_kill(morgue.backend, child.pid)
+        scene.move("dead", reason="no progress for 120s", hung=True)
+        await scene.tracker.before_kill(child.pid)
     finally:
         await child.communicate(b"\n")
 
-    assert morgue.on_disk()[0]["stacks"] == [{"pid": child.pid, "dump": expected.format(pid=child.pid)}]
+    assert scene.on_disk()[0]["stacks"] == [{"pid": child.pid, "dump": expected.format(pid=child.pid)}]

@@ -14,18 +14,18 @@ from proxy.policy.state import UP, State
 REMEMBERED = 16
 MAX_EARLY_REQUESTS = 10_000
 MAX_EARLY_EVENTS = 8
-LEAD = 1.0  # A dying engine can be acquitted once, on tokens that it made before.
+LEAD = 1.0  # A dying engine can pass for well once, on tokens that it made before.
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class _Outage:
     incident: Incident
     number: int  # The backend's count of deaths by then.
     onset: float  # When the trouble began.
     down_since: float
 
 
-class Casebook:
+class RecentIncidents:
     """A death is confirmed some time after it happens, so what comes early waits here to be claimed."""
 
     def __init__(self, backend: Backend, save: Callable[[Incident], None]) -> None:
@@ -34,25 +34,25 @@ class Casebook:
         self._save = save
         self._recovered_at = NEVER
         # Apart, so that a run of failed starts cannot push out the death that began it.
-        self._deaths: deque[Case] = deque(maxlen=REMEMBERED)
-        self._failed_starts: deque[Case] = deque(maxlen=REMEMBERED)
+        self._deaths: deque[_Outage] = deque(maxlen=REMEMBERED)
+        self._failed_starts: deque[_Outage] = deque(maxlen=REMEMBERED)
         self._early_requests: deque[tuple[float, Result]] = deque(maxlen=MAX_EARLY_REQUESTS)
         self._early_suspects: deque[tuple[float, Suspect]] = deque(maxlen=MAX_SUSPECTS)
         self._early_events: deque[tuple[float, Event]] = deque(maxlen=MAX_EARLY_EVENTS)
 
     def open(self, incident: Incident, trouble_since: float, down_since: float) -> None:
-        case = Case(incident, self._backend.deaths, min(trouble_since, down_since) - LEAD, down_since)
+        outage = _Outage(incident, self._backend.deaths, min(trouble_since, down_since) - LEAD, down_since)
         self.latest = incident
         if incident.kind != "death":
-            self._failed_starts.append(case)
+            self._failed_starts.append(outage)
             return
-        self._deaths.append(case)
-        incident.timeline += [event for at, event in self._early_events if at >= case.onset]
+        self._deaths.append(outage)
+        incident.timeline.extend(event for at, event in self._early_events if at >= outage.onset)
         for at, result in self._early_requests:
-            if at >= case.onset:
+            if at >= outage.onset:
                 _count_once(incident, result)
         for at, suspect in self._early_suspects:
-            if at >= case.onset:
+            if at >= outage.onset:
                 incident.add_suspect(suspect)
         for early in (self._early_events, self._early_requests, self._early_suspects):
             early.clear()
@@ -65,20 +65,20 @@ class Casebook:
             self._early_events.append((monotonic(), event_now(sentence)))
 
     def note_recovery(self, sentence: str) -> None:
-        for case in (*self._deaths, *self._failed_starts):
-            if case.incident.recovery_seconds is None:
+        for outage in (*self._deaths, *self._failed_starts):
+            if outage.incident.recovery_seconds is None:
                 self._recovered_at = monotonic()
-                case.incident.recovery_seconds = round(self._recovered_at - case.down_since, 3)
-                case.incident.add_event(event_now(sentence))
-                self._save(case.incident)
+                outage.incident.set_recovery(self._recovered_at - outage.down_since)
+                outage.incident.add_event(event_now(sentence))
+                self._save(outage.incident)
 
     def count_request(self, result: Result, encounter: Encounter) -> None:
         if encounter.deaths_before == self._backend.deaths:
             self._early_requests.append((encounter.at, result))
-        for case in self._deaths:
-            if case.number == encounter.deaths_before + 1 and encounter.at >= case.onset:
-                _count_once(case.incident, result)
-                self._save(case.incident)
+        for outage in self._deaths:
+            if outage.number == encounter.deaths_before + 1 and encounter.at >= outage.onset:
+                _count_once(outage.incident, result)
+                self._save(outage.incident)
 
     def count_wait(self, result: Result, since: float) -> None:
         if self._backend.state is State.SUSPECT:
@@ -89,7 +89,7 @@ class Casebook:
 
     def revise_suspect(self, suspect: Suspect) -> bool:
         """Says whether any incident lists it."""
-        listing = [case.incident for case in self._deaths if case.incident.find_suspect(suspect)]
+        listing = [outage.incident for outage in self._deaths if outage.incident.find_suspect(suspect)]
         for incident in listing:
             incident.add_suspect(suspect)
             self._save(incident)
@@ -105,13 +105,11 @@ class Casebook:
 
 
 def _count_once(incident: Incident, result: Result) -> None:
-    """A request may be offered to several incidents. The first takes it."""
-    if result.is_in_an_incident:
+    if not result.claim():
         return
-    result.is_in_an_incident = True
     if result.fate is Fate.SAVED:
-        incident.requests.saved += 1
+        incident.count_save()
     elif result.fate is Fate.REFUSED:
-        incident.requests.refused += 1
+        incident.count_refusal()
     else:
         incident.count_loss(result.request_id, result.key)

@@ -1,0 +1,279 @@
+"""A backend and the fleet as control has them. This is the one file that replaces a backend's snapshot."""
+
+import asyncio
+import math
+import ssl
+from collections.abc import Callable
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.hop import Report
+from proxy.control.fleet.evidence import EvidenceRecorder
+from proxy.diagnose.diagnosis import Diagnosis
+from proxy.link.backend import Backend, Change
+from proxy.link.fleet import Fleet, Notice
+from proxy.policy.evidence import NEVER, Health, Observations
+from proxy.policy.health import Verdict
+from proxy.policy.restart import Fallbacks
+from proxy.policy.sidecar import is_news, shows_unseen_death
+from proxy.policy.snapshot import Drain, Snapshot, after_verdict
+from proxy.policy.state import DOWN, UP, State
+from proxy.runtime.isolation import notify
+
+# Prometheus has yet to scrape a departed backend's last death, and its requests have yet to end.
+REMEMBERED_FOR = 300.0
+
+
+class ManagedBackend(Backend):
+    def __init__(self, snapshot: Snapshot, fleet: "ManagedFleet") -> None:
+        super().__init__(snapshot)
+        self.needs_look = asyncio.Event()  # Wakes its monitor.
+        self.has_sidecar = False  # Another Lifeline answers at this address, or has done so.
+        self.is_condemned = False  # It is to be restarted even if it answers.
+        self.spared_until = NEVER  # An operator's own restart may be under way: see `spare`.
+        self.fallbacks = Fallbacks()
+        self._fleet = fleet
+        self._evidence = EvidenceRecorder(Observations(monotonic(), is_new=self.supervised), self._traffic)
+        self._listeners: list[Callable[[Change], None]] = []
+        self._may_return = not self.supervised
+        self._spared_since = NEVER
+        self._last_report: Report | None = None
+
+    @property
+    def evidence(self) -> EvidenceRecorder:
+        return self._evidence
+
+    @property
+    def may_return(self) -> bool:
+        """While it is down, whether its engine may come back without the supervisor's help."""
+        return self._may_return
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether it is probed."""
+        if self.state in DOWN and (self.is_condemned or not self._may_return):
+            return False
+        return bool(self.url) and self.state is not State.DRAINING
+
+    @property
+    def is_spared(self) -> bool:
+        """Only meaningful while it is down."""
+        return monotonic() < self.spared_until
+
+    # Its state.
+
+    def subscribe(self, listener: Callable[[Change], None]) -> None:
+        """To this backend's changes alone. The fleet's listeners are told first."""
+        self._listeners = [*self._listeners, listener]
+
+    def unsubscribe(self, listener: Callable[[Change], None]) -> None:
+        self._listeners = [other for other in self._listeners if other != listener]
+
+    def move(self, new: State, reason: str, *, hung: bool = False) -> None:
+        """Raises IllegalMoveError."""
+        before, evidence, now = self._snapshot, self._evidence, monotonic()
+        self._snapshot = after_verdict(before, Verdict(new, reason, hung), evidence, now)
+        outage = now - before.outage_since if new is State.READY and before.outage_since else None
+        change = Change(self, before.state, new, reason, evidence, outage, hung)
+        if change.old is State.SLEEPING:
+            evidence.excuse_silence(now)
+        if new is State.SUSPECT:
+            evidence.record_suspicion(now)
+        elif new is State.STARTING:
+            self.is_condemned = False
+            self._follow_run(now, is_new=True)
+        elif new is State.DEAD:
+            change = self._end_run(change, now)
+        elif change.is_planned_stop:
+            self.begin_run(Observations(now))
+            self.evict_requests(Failure(FailureKind.DRAINED, reason))
+        self._fleet.announce(change)
+        notify(self._listeners, change)
+        self._wake()
+        self.needs_look.set()
+
+    def begin_run(self, observed: Observations) -> None:
+        """What was known of the engine so far no longer counts."""
+        self._traffic = self._traffic.for_next_run()
+        self._evidence = EvidenceRecorder(observed, self._traffic)
+
+    def _follow_run(self, now: float, *, is_new: bool, must_generate: bool = False) -> None:
+        """The engine that answers next may still be the stuck one."""
+        stuck_since = now if self._evidence.is_stuck else None
+        self.begin_run(Observations(now, is_new=is_new, must_generate=must_generate, stuck_since=stuck_since))
+
+    def _end_run(self, change: Change, now: float) -> Change:
+        seen = change.evidence.observed
+        if max(seen.healthy_at, change.evidence.progress_at) > self._spared_since:
+            self.spared_until = NEVER
+        is_operators = Drain.OPERATOR in self.drains or self.is_spared
+        is_expected = is_operators and change.is_death and not (change.hung or self.leases)
+        self._follow_run(now, is_new=change.old is State.STARTING, must_generate=seen.health is Health.OK)
+        self.evict_requests(Failure(FailureKind.STALLED if change.hung else FailureKind.DEAD, change.reason))
+        return replace(change, is_expected=is_expected)
+
+    def _wake(self) -> None:
+        self._fleet.changed.fire()
+        self.changed.fire()
+
+    # What workers tell control.
+
+    def report(self, failure: Failure) -> None:
+        if failure.claims_death:
+            self._evidence.record_claim_of_death(monotonic())
+        if self.state is State.READY:
+            self.move(State.SUSPECT, f"a request failed: {failure.detail}")
+            self.request_probes(canary=True)
+
+    def report_sidecar(self, report: Report | None) -> None:
+        before, last = self.sidecar, self._last_report
+        if report is before or (report and last and report.is_older_than(last)):
+            return
+        deaths = self.deaths + bool(report and shows_unseen_death(report, last, self.state))
+        self._snapshot = replace(self._snapshot, sidecar=report, deaths=deaths)
+        if report is not None:
+            self.has_sidecar, self._last_report = True, report
+            if not report.is_in_service:
+                self.expect_ready_at(None if report.ready_in is None else monotonic() + report.ready_in)
+        if is_news(report, before):
+            self._fleet.give_notice(self, Notice.REPORTED)
+            if report is None or report.state != "draining":
+                self.undrain(Drain.SIDECAR)
+            elif Drain.SIDECAR not in self.drains:
+                self.drain(Drain.SIDECAR, math.inf)  # The sidecar has a deadline of its own.
+            self.needs_look.set()
+
+    def request_probes(self, *, canary: bool) -> None:
+        self._evidence.want_probes(monotonic(), canary=canary)
+        self.needs_look.set()
+
+    def condemn(self, reason: str) -> bool:
+        if not self.driven or self._snapshot.restarts_paused or self.state not in UP:
+            return False
+        self.is_condemned, self.spared_until = True, NEVER
+        self.move(State.DEAD, reason)
+        return True
+
+    # Its requests.
+
+    def drain(self, why: Drain, move_after: float) -> None:
+        """It gets no new requests. Those still on it after `move_after` seconds move, if they safely can."""
+        self._snapshot = replace(self._snapshot, drains={**self.drains, why: monotonic() + move_after})
+        self._fleet.give_notice(self, Notice.DRAINED)
+        self.changed.fire()
+        self.needs_look.set()
+
+    def undrain(self, why: Drain) -> None:
+        if why in self.drains:
+            drains = {other: move_at for other, move_at in self.drains.items() if other is not why}
+            self._snapshot = replace(self._snapshot, drains=drains)
+            self._fleet.give_notice(self, Notice.UNDRAINED)
+
+    def offer_moves(self, reason: Failure) -> None:
+        for lease in list(self.leases):
+            lease.request.offer_move(reason)
+
+    def evict_requests(self, failure: Failure) -> None:
+        for lease in list(self.leases):
+            lease.request.evict(failure)
+
+    # Its settings.
+
+    def configure(
+        self, weight: float, max_concurrent: int | None, models: tuple[str, ...], tls: ssl.SSLContext | None
+    ) -> None:
+        self._snapshot = replace(
+            self._snapshot, weight=weight, max_concurrent=max_concurrent, expected_models=models, tls=tls
+        )
+
+    def use_key(self, key: str | None) -> None:
+        self._snapshot = replace(self._snapshot, authorization=f"Bearer {key}" if key else None)
+
+    def rename(self, name: str) -> None:
+        self._snapshot = replace(self._snapshot, name=name)
+
+    def set_engine(self, url: str, command: str) -> None:
+        self._snapshot = replace(self._snapshot, url=url, command=command)
+
+    def set_fallbacks(self, fallbacks: Fallbacks) -> None:
+        self.fallbacks = fallbacks
+
+    def expect_sidecar(self) -> None:
+        self.has_sidecar = True
+
+    def expect_no_successor(self) -> None:
+        self._snapshot = replace(self._snapshot, expects_successor=False)
+
+    # Why its engine ended.
+
+    def set_diagnosis(self, diagnosis: Diagnosis | None) -> None:
+        self._snapshot = replace(self._snapshot, diagnosis=diagnosis)
+
+    def set_incident(self, incident: str | None) -> None:
+        self._snapshot = replace(self._snapshot, incident=incident)
+
+    def set_ended_on_purpose(self, on_purpose: bool) -> None:
+        self._snapshot = replace(self._snapshot, ended_on_purpose=on_purpose)
+
+    # Whether and when it will be back.
+
+    def set_driven(self, driven: bool) -> None:
+        self._snapshot = replace(self._snapshot, driven=driven)
+
+    def set_awaited(self, is_awaited: bool) -> None:
+        self._snapshot = replace(self._snapshot, is_awaited=is_awaited)
+
+    def expect_ready_at(self, time: float | None) -> None:
+        self._snapshot = replace(self._snapshot, expected_at=time)
+
+    def pause_restarts(self, is_paused: bool) -> None:
+        self._snapshot = replace(self._snapshot, restarts_paused=is_paused)
+        self._wake()
+
+    def look_for_return(self, may_return: bool) -> None:
+        self._may_return = may_return
+        self.changed.fire()
+
+    def set_condemned(self, is_condemned: bool) -> None:
+        self.is_condemned = is_condemned
+
+    def spare(self, seconds: float) -> None:
+        """An operator hands it back, and may have restarted its engine, which then needs time to load.
+
+        The stop may not have been noticed yet, so this also covers a death with no sign of life before it.
+        """
+        if not self.supervised:
+            self._spared_since = monotonic()
+            self.spared_until = self._spared_since + seconds
+            self.request_probes(canary=False)
+
+    def stop_sparing(self) -> None:
+        self.spared_until = NEVER
+        self._wake()
+
+
+class ManagedFleet(Fleet):
+    def add(self, name: str, url: str, *, identity: str = "", **facts: Any) -> ManagedBackend:
+        """`facts` are further fields of its first snapshot."""
+        backend = ManagedBackend(Snapshot(name, url, identity or url or name, **facts), self)
+        self._backends = [*self._backends, backend]
+        self.give_notice(backend, Notice.JOINED)
+        return backend
+
+    def remove(self, backend: Backend) -> None:
+        self._backends = [other for other in self._backends if other is not backend]
+        self.give_notice(backend, Notice.LEFT)
+        asyncio.get_running_loop().call_later(REMEMBERED_FOR, self._forget, backend)
+
+    def announce(self, change: Change) -> None:
+        notify(self._listeners, change)
+
+    def give_notice(self, backend: Backend, notice: Notice) -> None:
+        notify(self._notice_listeners, backend, notice)
+        self.changed.fire()
+
+    def _forget(self, backend: Backend) -> None:
+        self.give_notice(backend, Notice.FORGOTTEN)
+        backend.attachments.clear()  # The id of a stored response may point to it for much longer.

@@ -1,0 +1,246 @@
+"""The replicas of the moment. Each is a backend, with the tasks that probe, follow and restart its engine."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from structlog.typing import FilteringBoundLogger
+
+from proxy.config import BackendSettings, Live
+from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
+from proxy.control.fleet.monitor import Monitor
+from proxy.control.incidents.recorder import IncidentRecorder
+from proxy.control.incidents.tracker import IncidentTracker
+from proxy.control.supervise.drivers.base import Driver, DriverError
+from proxy.control.supervise.drivers.process import ProcessDriver
+from proxy.control.supervise.factory import log_source, remote_driver
+from proxy.control.supervise.output import EngineOutput
+from proxy.control.supervise.permits import KillPermits
+from proxy.control.supervise.sources.base import Source, keep_following
+from proxy.control.supervise.supervisor import Supervisor
+from proxy.engine.client import EngineClient
+from proxy.engine.command_line import CommandLine
+from proxy.link.backend import Backend, Drain
+from proxy.policy.reconcile import Entry
+from proxy.policy.state import State
+from proxy.runtime.isolation import contained, keep_running
+from proxy.runtime.logs import Logs
+
+
+class StartupError(Exception):
+    """Lifeline cannot begin. The message is for the user."""
+
+
+@dataclass(eq=False)
+class Replica:
+    backend: ManagedBackend
+    entry: Entry  # The settings that it runs with.
+    index: int | None  # What `{replica}` stands for in its command. None unless `backends` lists it.
+    incidents: IncidentTracker
+    output: EngineOutput  # Takes the lines of its engine's log.
+    log: FilteringBoundLogger
+    predecessors: list["Replica"]  # Their GPUs and ports must be free before its engine starts.
+    supervisor: Supervisor | None = None
+    source: Source | None = None
+    given_key: str | None = None  # By Lifeline's settings.
+    command_key: str | None = None  # As of the engine's start, which is when vLLM reads its file.
+    is_launched: bool = False
+    has_left: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def follow(self, source: Source) -> None:
+        """Call it before the next `await` after `Replicas.add`."""
+        self.source = source
+
+    def dismiss(self, move_after: float) -> None:
+        """It leaves once its last request has ended or moved. An engine that Lifeline started is stopped."""
+        self.backend.drain(Drain.LEAVING, move_after)
+
+
+class Replicas:
+    def __init__(
+        self,
+        live: Live,
+        fleet: ManagedFleet,
+        client: EngineClient,
+        logs: Logs,
+        incidents: IncidentRecorder,
+        permits: KillPermits,
+    ) -> None:
+        self.paused_since: datetime | None = None  # Of automatic restarts.
+        self._replicas: dict[Backend, Replica] = {}
+        self._live = live
+        self._fleet = fleet
+        self._client = client
+        self._logs = logs
+        self._incidents = incidents
+        self._permits = permits
+        self._tasks: asyncio.TaskGroup | None = None
+
+    def __iter__(self) -> Iterator[Replica]:
+        return iter(list(self._replicas.values()))
+
+    def of(self, backend: Backend) -> Replica | None:
+        return self._replicas.get(backend)
+
+    def find(self, name: str) -> Replica | None:
+        return next((replica for replica in self if replica.backend.name == name), None)
+
+    def listed(self) -> list[Replica]:
+        """Those that stand for an entry of `backends`."""
+        return [each for each in self if each.index is not None and Drain.LEAVING not in each.backend.drains]
+
+    def add(self, entry: Entry, index: int | None = None, **facts: Any) -> Replica:
+        """`facts` are further fields of its backend's first snapshot."""
+        name, engine, settings = entry.name, entry.engine, self._live.settings
+        self._free_name(name)
+        backend = self._fleet.add(
+            name,
+            engine.url or "",
+            supervised=bool(engine.command),
+            expected_models=tuple(engine.models),
+            server_name=engine.dns and urlsplit(engine.dns).hostname,
+            **{"identity": name if engine.command else ""} | facts,
+        )
+        incidents, log = self._incidents.track(backend), self._logs.log.bind(backend=name)
+        output = EngineOutput(backend, incidents.saw_line)
+        predecessors = [
+            each for each in self if engine.command and each.backend.supervised and each.backend.is_leaving
+        ]
+        replica = self._replicas[backend] = Replica(
+            backend, entry, index, incidents, output, log, predecessors
+        )
+        self.configure(replica, engine)
+        if engine.driver:
+            self.supervise(replica, remote_driver(engine.driver, settings, log))
+        elif engine.command:
+            self._learn_keys(
+                replica, CommandLine(engine.command, engine.env, engine.cwd).api_keys(os.environ)
+            )
+            output = EngineOutput(backend, incidents.saw_line, partial(self._logs.show_engine_output, name))
+            on_keys = partial(self._learn_keys, replica)
+            self.supervise(
+                replica,
+                ProcessDriver(backend, self._fleet, engine, index or 0, settings, output, on_keys, log),
+            )
+        if engine.log_source:
+            replica.follow(log_source(engine.log_source, settings, replica.output.take))
+        if self._tasks is not None:
+            self._tasks.create_task(self._keep(replica))
+        return replica
+
+    def supervise(self, replica: Replica, driver: Driver) -> None:
+        """Call it before the next `await` after `add`."""
+        backend, restart = replica.backend, self._live.settings.restart
+        replica.supervisor = Supervisor(
+            backend, driver, self._permits, replica.incidents, restart, replica.log
+        )
+        backend.pause_restarts(self.paused_since is not None)
+
+    def configure(self, replica: Replica, engine: BackendSettings) -> None:
+        """Applies what can change under a running engine."""
+        settings, credentials = self._live.settings, self._live.credentials
+        shared_key = settings.health.api_key.get_secret_value() if settings.health.api_key else None
+        replica.entry = Entry(replica.entry.name, engine)
+        replica.given_key = credentials.key_of(engine) or shared_key
+        if replica.given_key:
+            self._logs.keep_secret(replica.given_key)
+        limit = engine.max_concurrent or settings.admission.max_concurrent
+        replica.backend.configure(engine.weight, limit, tuple(engine.models), credentials.backend_tls)
+        replica.backend.use_key(replica.given_key or replica.command_key)
+
+    def apply_new_settings(self) -> None:
+        """To pods and a sidecar's engine. The reconciler sees to the others."""
+        for replica in self:
+            if replica.index is None:
+                self.configure(replica, replica.entry.engine)
+
+    def pause_restarts(self, since: datetime | None) -> None:
+        """None ends the pause."""
+        self.paused_since = since
+        for replica in self:
+            if replica.supervisor:
+                replica.backend.pause_restarts(since is not None)
+
+    async def launch(self) -> None:
+        """Raises StartupError."""
+        for replica in self:
+            try:
+                await self._launch(replica)
+            except DriverError as error:
+                raise StartupError(f"cannot start {replica.backend.name}: {error}") from None
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        async with asyncio.TaskGroup() as self._tasks:
+            for replica in self:
+                self._tasks.create_task(self._keep(replica))
+            try:
+                await asyncio.Future()
+            finally:
+                self._tasks = None
+
+    async def stop(self, patience: float) -> None:
+        """Lifeline is stopping. Safe to repeat."""
+        for backend in (replica.backend for replica in self):
+            # One that was never started has no address.
+            if backend.supervised and backend.url and backend.state is not State.DRAINING:
+                backend.move(State.DRAINING, "Lifeline is stopping")
+        await asyncio.gather(*(each.supervisor.driver.close(patience) for each in self if each.supervisor))
+
+    async def _keep(self, replica: Replica) -> None:
+        """From its joining to its leaving."""
+        backend = replica.backend
+        while replica.predecessors:
+            await replica.predecessors.pop().has_left.wait()
+        if Drain.LEAVING not in backend.drains:
+            await keep_running(partial(self._attend, replica))
+        backend.move(State.DRAINING, "it is leaving the fleet")
+        if replica.supervisor:
+            with contained():
+                await replica.supervisor.close()
+            if replica.supervisor.driver.pid:  # After a bug. Its successor needs its GPUs.
+                await keep_running(replica.supervisor.close)
+        del self._replicas[backend]
+        self._fleet.remove(backend)
+        replica.has_left.set()
+
+    async def _launch(self, replica: Replica) -> None:
+        if replica.supervisor and not replica.is_launched:
+            await replica.supervisor.launch()
+        replica.is_launched = True
+
+    async def _attend(self, replica: Replica) -> None:
+        backend, launch_errors = replica.backend, []
+        try:
+            await self._launch(replica)
+        except DriverError as error:
+            launch_errors.append(error)
+        monitor = Monitor(backend, self._fleet, self._client, self._live.settings.health, replica.log)
+        jobs: list[Callable[[], Awaitable[None]]] = [monitor.run]
+        if supervisor := replica.supervisor:  # Only its first run is told of the failed launch.
+            jobs.append(lambda: supervisor.run(launch_errors.pop() if launch_errors else None))
+        if replica.source:
+            jobs.append(partial(keep_following, replica.source, replica.log))
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(keep_running(job)) for job in jobs]
+            # The monitor goes on meanwhile, so a request that hangs here still ends.
+            await backend.changed.until(lambda: Drain.LEAVING in backend.drains and not backend.leases, None)
+            for task in tasks:
+                task.cancel()
+
+    def _free_name(self, name: str) -> None:
+        """A backend may still be finishing its requests when its successor joins."""
+        if old := self.find(name):
+            self._free_name(f"{name}.old")
+            old.backend.rename(f"{name}.old")
+
+    def _learn_keys(self, replica: Replica, keys: list[str]) -> None:
+        for key in keys:
+            self._logs.keep_secret(key)
+        replica.command_key = next(iter(keys), None)
+        replica.backend.use_key(replica.given_key or replica.command_key)

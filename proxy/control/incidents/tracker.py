@@ -1,0 +1,190 @@
+"""Follows one backend's runs, opens an incident when one ends, and settles its cause."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from time import monotonic
+
+from proxy.apis.hop import Report
+from proxy.control.fleet.backend import ManagedBackend
+from proxy.control.incidents.archive import Archive
+from proxy.control.incidents.engine_run import EngineRun
+from proxy.control.incidents.recent import RecentIncidents
+from proxy.control.incidents.stacks import dump_stacks, find_py_spy
+from proxy.diagnose.catalogue import Catalogue
+from proxy.diagnose.incident import LINE_BYTES, NAME_BYTES, STACK_BYTES, Incident, Stack, clip, new_id
+from proxy.link.backend import Change
+from proxy.policy.evidence import NEVER
+from proxy.policy.sidecar import describe, diagnosis_in
+from proxy.policy.state import UP, State
+from proxy.runtime.isolation import contained
+
+SETTLE_AFTER = 2.0  # The lines that explain a death can come after it is noticed.
+LAST_LINES_TIMEOUT, LONGEST_FETCH = 1.0, 20.0
+QUIET_PIPE, QUIET_SOURCE = 0.1, 0.5  # A file or a command lags more than a child's output.
+
+
+class IncidentTracker:
+    """Supervision's calls are `contained`: a bug in the records must not keep an engine from a restart."""
+
+    def __init__(
+        self,
+        backend: ManagedBackend,
+        catalogue: Catalogue,
+        archive: Archive,
+        redact: Callable[[str], str],
+        announce: Callable[[Incident], None],
+        pass_on_line: Callable[[str], None],
+    ) -> None:
+        self.recent = RecentIncidents(backend, archive.put)
+        self._backend = backend
+        self._catalogue = catalogue
+        self._archive = archive
+        self._redact = redact
+        self._announce = announce
+        self._pass_on_line = pass_on_line
+        self._run = EngineRun(catalogue)
+        self._incident: Incident | None = None  # Set once this run has ended.
+        self._settling: asyncio.TimerHandle | None = None  # Set while its cause may still change.
+        self._is_stopping = False  # An operator is having the engine stopped.
+        self._is_fetching = False  # The log and the exit of the run that has ended are on their way.
+        self._was_expected = False  # The end of this run is recorded, and alerts nobody.
+
+    def saw_line(self, line: str) -> None:
+        """Of the engine's log, from any source. It keeps `backend.diagnosis` current."""
+        # Whatever follows a kill is its effect, and would be mistaken for the cause.
+        is_too_late = self._is_stopping or (self._incident and self._settling is None)
+        with contained():
+            if not is_too_late and self._run.feed(line):
+                self._review()
+        self._pass_on_line(line)
+
+    def saw_exit(self, code: int) -> None:
+        """`code` is negative for a signal. Only for an exit that Lifeline did not ask for."""
+        with contained():
+            if self._run.exit_code is None:
+                self._run.take_exit(code)
+                self._review()
+
+    def saw_report(self, report: Report) -> None:
+        """From a sidecar, which reads the log in this Lifeline's place."""
+        # One that still serves may be telling of one of its other engines.
+        found = None if report.state == "ready" else diagnosis_in(report)
+        self._run.take_report(found, on_purpose=report.on_purpose and not report.is_in_service)
+        self._review()
+        if found and self._incident and self._settling is None:
+            self._backend.set_diagnosis(found)  # Its later starts are no incidents here.
+        if report.is_down and self._backend.state not in UP:
+            self.note(describe(report))
+
+    def note(self, sentence: str) -> None:
+        """For the timeline of the latest incident."""
+        with contained():
+            self.recent.note(self._redact(sentence))
+
+    def await_evidence(self, is_fetching: bool) -> None:
+        """The cause stays open for as long as a log is being fetched."""
+        self._is_fetching = is_fetching
+        self._backend.changed.fire()
+
+    async def before_kill(self, pid: int | None) -> None:
+        """Returns within seconds, with the cause as settled as it will get and the incident saved."""
+        with contained():
+            incident = self.recent.latest
+            await self._await_last_lines(QUIET_SOURCE if pid is None else QUIET_PIPE)
+            if incident and incident.hung and pid is not None and not incident.stacks:
+                await self._add_stacks(incident, pid)
+            self.settle()
+            await self._archive.flush()
+
+    def on_change(self, change: Change) -> None:
+        sentence = f"{change.new}: {change.reason}"
+        self._is_stopping = change.is_planned_stop
+        if self._is_stopping:
+            self._run = EngineRun(self._catalogue)
+            if change.old in UP:  # Requests that wait for it must not be told of an earlier death.
+                self._backend.set_diagnosis(None)
+                self._backend.set_incident(None)
+        elif self._incident is None and change.new in (State.DEAD, State.FAILED):
+            self._open(change)
+        elif change.new is State.STARTING or (change.new in UP and self._incident):
+            self.settle()
+            self._run, self._incident = EngineRun(self._catalogue), None
+        if change.new in UP and change.old not in UP:
+            self._run.mark_serving()
+            self._backend.set_diagnosis(self._run.logged)
+            self.recent.note_recovery(self._redact(sentence))
+        else:
+            self.note(sentence)
+
+    def settle(self) -> None:
+        """From here on the cause does not change."""
+        if self._settling and self._incident:
+            self._settling.cancel()
+            self._settling = None
+            if not self._was_expected:
+                self._announce(self._incident)
+
+    def _settle_later(self) -> None:
+        def settle_if_fetched() -> None:
+            (self._settle_later if self._is_fetching else self.settle)()
+
+        self._settling = asyncio.get_running_loop().call_later(SETTLE_AFTER, settle_if_fetched)
+
+    async def _await_last_lines(self, quiet: float) -> None:
+        await self._backend.changed.until(lambda: not self._is_fetching, LONGEST_FETCH)
+        began = monotonic()
+        while self._settling and self._run.line_at > NEVER:
+            until = min(max(self._run.line_at, began) + quiet, began + LAST_LINES_TIMEOUT)
+            if until <= monotonic():
+                return
+            await asyncio.sleep(until - monotonic())
+
+    async def _add_stacks(self, incident: Incident, pid: int) -> None:
+        if (py_spy := find_py_spy()) is None:
+            self.note("no stack dumps: py-spy is not installed")
+            return
+        for stack in await dump_stacks(py_spy, pid):
+            incident.stacks.append(Stack(stack.pid, clip(self._redact(stack.dump), STACK_BYTES)))
+        self._archive.put(incident)
+
+    def _open(self, change: Change) -> None:
+        backend, at, now = self._backend, datetime.now(UTC), monotonic()
+        down_since = (change.is_death and backend.down_since) or now
+        self._incident = Incident(
+            id=new_id(at),
+            backend=clip(backend.name, NAME_BYTES),
+            kind="death" if change.is_death else "failed_start",
+            at=at - timedelta(seconds=now - down_since),
+            noticed=clip(self._redact(change.reason), LINE_BYTES),
+            hung=change.hung,
+        )
+        self._was_expected = change.is_expected
+        trouble_since = change.evidence.suspected_at if change.old is State.SUSPECT else now
+        self.recent.open(self._incident, trouble_since, down_since)
+        self._settle_later()
+        if change.is_death:
+            self._run.drop_outlived(change.evidence.progress_at)
+        backend.set_incident(self._incident.id)
+        backend.set_diagnosis(None)
+        self._review()
+
+    def _review(self) -> None:
+        backend, run, incident = self._backend, self._run, self._incident
+        found = run.diagnosis()
+        if incident is None:
+            # A start keeps the last run's cause, for the errors of the requests that wait for it.
+            if found or backend.state in UP:
+                backend.set_diagnosis(found)
+            return
+        if run.exit_code is not None:
+            incident.set_exit(run.exit_code, run.signal)
+        if self._settling and found is None and backend.diagnosis:
+            self.settle()  # The log has moved on to a run that someone else started.
+        if self._settling:
+            is_on_purpose = run.ended_on_purpose or (self._was_expected and found is None)
+            backend.set_diagnosis(found)
+            backend.set_ended_on_purpose(is_on_purpose)
+            found = found or self._catalogue.diagnose("unknown", was_serving=run.has_served, evidence=())
+            incident.set_cause(found, [*map(self._redact, found.evidence)], on_purpose=is_on_purpose)
+        self._archive.put(incident)

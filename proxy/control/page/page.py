@@ -1,0 +1,91 @@
+"""The routes of the status page: its files, the last hour that it shows, and the demo's controls."""
+
+import math
+import time
+from collections.abc import Callable
+from importlib import resources
+
+from aiohttp import web
+
+from proxy.control.admin.advice import reason_for
+from proxy.control.admin.replies import Code, RefusalError, reply
+from proxy.control.page.demo import Demo
+from proxy.control.page.timeline import Timeline
+from proxy.control.page.traffic import STEP, Traffic
+from proxy.link.counters import LATENCY_BUCKETS
+from proxy.link.link import Link
+
+WINDOW = 3600
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+# With no Trusted Types policy allowed, the browser refuses to parse any string as HTML.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+
+
+class StatusPage:
+    def __init__(self, link: Link, redact: Callable[[str], str]) -> None:
+        self.traffic = Traffic(link.counters, WINDOW, time.time)
+        self._timeline = Timeline(link.fleet, WINDOW, time.time, lambda backend: redact(reason_for(backend)))
+        self._files = _read_files("static")
+        self._demo: Demo | None = None
+
+    def show_demo(self, demo: Demo) -> None:
+        self._demo = demo
+        self._files |= _read_files("static/demo")  # extras.js, which is empty elsewhere, becomes the panel.
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/", self._file),
+            web.get("/page/history", self._history),
+            web.get("/page/{file}", self._file),
+            web.post("/page/demo/answer", self._use_demo),
+            web.post("/page/demo/engines/{name}/{how}", self._use_demo),
+        ]
+
+    def is_public(self, request: web.Request) -> bool:
+        """The files hold no data, so they need no token."""
+        return request.method in ("GET", "HEAD") and request.rel_url.raw_path in self._files
+
+    async def _file(self, request: web.Request) -> web.Response:
+        if not self.is_public(request):
+            raise web.HTTPNotFound
+        kind, content = self._files[request.rel_url.raw_path]
+        headers = {"Content-Security-Policy": _POLICY}
+        return web.Response(body=content, content_type=kind, charset="utf-8", headers=headers)
+
+    async def _history(self, request: web.Request) -> web.Response:
+        """A reader that passes the last answer's `now` as `since` gets only what is new."""
+        try:
+            since = float(request.query.get("since", 0))
+        except ValueError:
+            since = math.nan
+        if not math.isfinite(since):
+            raise RefusalError(Code.BAD_REQUEST, "`since` must be a number of seconds since 1970.")
+        history = {
+            "now": time.time(),
+            "step": STEP,
+            "first_token_bounds": LATENCY_BUCKETS,
+            # A step is closed by the first sample after its end, so it can grow for a moment longer.
+            "traffic": self.traffic.since(since - STEP),
+            "states": self._timeline.since(since),
+        }
+        return reply(history)
+
+    async def _use_demo(self, request: web.Request) -> web.StreamResponse:
+        if self._demo is None:
+            raise web.HTTPNotFound
+        if request.match_info:
+            return await self._demo.break_engine(**request.match_info)
+        return await self._demo.answer(request)
+
+
+def _read_files(directory: str) -> dict[str, tuple[str, bytes]]:
+    """The type and content at each path. Once read, an upgrade on disk cannot change a running page."""
+    return {
+        "/" if file.name == "index.html" else f"/page/{file.name}": (kind, file.read_bytes())
+        for file in resources.files(__package__).joinpath(directory).iterdir()
+        if (kind := _TYPES.get(file.name.rpartition(".")[2]))
+    }

@@ -1,0 +1,45 @@
+"""Decides how a planned restart treats one backend. No I/O."""
+
+from dataclasses import dataclass
+
+from proxy.policy.snapshot import Snapshot, is_leaving
+from proxy.policy.state import State
+
+STAYERS_PATIENCE = 120.0  # For the requests that cannot move, after the others have.
+HOLD_SHARE = 0.8  # Of the time that held requests can spare.
+
+
+@dataclass(frozen=True, slots=True)
+class DrainPlan:
+    """In seconds from the start of the drain."""
+
+    move_after: float
+    give_up_after: float
+
+
+def reason_to_skip(backend: Snapshot, *, has_driver: bool) -> str | None:
+    """Why a restart of the whole fleet leaves this backend out."""
+    if is_leaving(backend):
+        return "it is leaving the fleet"
+    if not has_driver:
+        return "it has no command and no driver"
+    return "it is asleep, and would come back awake" if backend.state is State.SLEEPING else None
+
+
+def plan_drain(
+    timeout: float, hold_timeout: float, start_time: float | None, *, stands_alone: bool, force: bool
+) -> DrainPlan | str:
+    """The deadlines, or the reason why the restart would lose requests."""
+    if force:
+        return DrainPlan(timeout, timeout)
+    if not stands_alone:
+        return DrainPlan(timeout, timeout + STAYERS_PATIENCE)
+    # New requests are held from the drain until the new engine serves.
+    spare = HOLD_SHARE * (hold_timeout - (start_time or 0))
+    if spare > 0:
+        return DrainPlan(min(timeout, spare / 2), min(timeout + STAYERS_PATIENCE, spare))
+    start = f"a start takes about {start_time:.0f}s, and " if start_time else ""
+    return (
+        f"no other backend is ready for its models, {start}requests wait only "
+        f"{hold_timeout:g}s (hold.timeout). Raise that and reload, or give --force."
+    )
