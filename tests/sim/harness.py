@@ -6,13 +6,14 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+from tests.harness.forks import Fork
 
 DEADLINE = 20
 CHAT = "/v1/chat/completions"
@@ -71,14 +72,9 @@ class Sim:
         self._log = directory / "engine.log"
         self._connections: list[http.client.HTTPConnection] = []
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "proxy.sim", "--port", "0", "--token-delay", "0", *flags],
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env=inherited | (env or {}),
-                start_new_session=True,
-            )
+        self._log.touch()
+        argv = [sys.executable, "-m", "proxy.sim", "--port", "0", "--token-delay", "0", *flags]
+        self.process = Fork(argv, self._log, inherited | (env or {}))
 
     @property
     def log(self) -> str:
