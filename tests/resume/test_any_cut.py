@@ -163,12 +163,13 @@ async def test_messages_and_responses_are_replayed(rig):
 async def test_three_cuts_at_random_bytes(rig, eras):
     await rig.start(eras=eras)
     chance, backends = random.Random(3), list(await rig.proxy.states())
-    for number in range(40):
+    # Later, the cuts have Lifeline pass some backends over.
+    sessions = [await rig.proxy.session_on(backends[number % len(backends)]) for number in range(40)]
+    for number, session in enumerate(sessions):
         fields = chance.choice([{}, {"logprobs": True}, {"min_tokens": 20}, SEAM_STOP, {"seed": 1}])
         path, body = chance.choice([(CHAT, chat(f"Question {number}")), (COMPLETIONS, completion())])
         body |= fields | USAGE | {"max_tokens": 30} | ({"logprobs": 1} if path == COMPLETIONS else {})
         cuts = [chance.uniform(0, 9) for _ in range(3)]
-        session = await rig.proxy.session_on(backends[number % len(backends)])
         expected, heard = await rig.unbroken(path, body), await rig.cut(path, body, *cuts, headers=session)
         assert heard.error is None
         assert (heard.text, heard.logprobs, heard.tokens) == (
