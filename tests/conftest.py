@@ -4,7 +4,7 @@ import aiohttp
 import pytest
 from hypothesis import settings
 
-from tests.harness.economy import pytest_collection, pytest_configure  # noqa: F401
+from tests.harness.economy import pytest_collection, pytest_configure, pytest_xdist_make_scheduler  # noqa: F401
 from tests.harness.processes import Stage
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

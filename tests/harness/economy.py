@@ -1,4 +1,4 @@
-"""Hooks that spare the suite CPU time which would test nothing."""
+"""Hooks that spare the suite time which would test nothing."""
 
 import gc
 import os
@@ -7,6 +7,7 @@ import tempfile
 
 import pytest
 import trustme
+from xdist.scheduler import WorkStealingScheduling
 
 from tests.harness.forks import fork_server
 
@@ -30,6 +31,12 @@ def _trust_one_authority(config):
     config.add_cleanup(directory.cleanup)
     os.environ["SSL_CERT_FILE"] = f"{directory.name}/authority.pem"
     trustme.CA().cert_pem.write_to_path(os.environ["SSL_CERT_FILE"])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Slow tests come in runs, and xdist's default would leave one worker to finish such a run alone."""
+    return WorkStealingScheduling(config, log) if config.getvalue("dist") == "load" else None
 
 
 @pytest.hookimpl(wrapper=True)

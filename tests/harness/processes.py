@@ -25,7 +25,8 @@ from tests.harness.waiting import DEADLINE, eventually
 LIFELINE = [sys.executable, "-m", "proxy"]
 SIMULATE = [sys.executable, "-m", "proxy.sim"]
 _LOADING = 0.5  # A fork would be up before Lifeline's first look, which no engine is.
-_MOST_SESSIONS = 1000  # An engine that warms up gets one conversation in ten of its share.
+_NAMES_PER_LOOK = 10
+_LONGEST_SCRAPE_PAUSE = 0.1  # A scrape costs ten times as much as a look at the states.
 _AS_PROBE = {"user-agent": "lifeline/tests"}  # The simulator leaves these out of its count of requests.
 _MARK = "log-mark-"
 _numbers = itertools.count()
@@ -222,11 +223,11 @@ class Proxy(Child):
         return (await self._get("/health"))["backends"]
 
     async def await_state(self, state, backend=None, timeout=30):
-        """Waits until one backend, or each, is in a state."""
+        """Waits until one backend, or each, is in a state. One that has not joined yet is in none."""
 
         async def reached():
             states = await self.states()
-            return all(found == state for name, found in states.items() if backend in (None, name))
+            return {found for name, found in states.items() if backend in (None, name)} == {state}
 
         await eventually(reached, timeout)
 
@@ -235,13 +236,17 @@ class Proxy(Child):
 
         It asks for /version under one name after another, until that backend answers.
         """
-        for _ in range(_MOST_SESSIONS):
-            session = (headers or {}) | {"x-session-id": f"session-{next(_numbers)}"}
-            async with self.http.get(f"{self.url}/version", headers=session | _AS_PROBE) as response:
-                await response.read()
-            if response.headers.get("x-lifeline-backend") == backend:
-                return session
-        raise AssertionError(f"no conversation goes to {backend}")
+
+        async def found():
+            for _ in range(_NAMES_PER_LOOK):
+                session = (headers or {}) | {"x-session-id": f"session-{next(_numbers)}"}
+                async with self.http.get(f"{self.url}/version", headers=session | _AS_PROBE) as response:
+                    await response.read()
+                if response.headers.get("x-lifeline-backend") == backend:
+                    return session
+            return None
+
+        return await eventually(found)
 
     async def sessions(self, headers=None):
         """One new conversation on each backend, in their order."""
@@ -264,7 +269,15 @@ class Proxy(Child):
         async def reached():
             return await self.metric(name, **labels) == value
 
-        await eventually(reached)
+        await eventually(reached, longest_pause=_LONGEST_SCRAPE_PAUSE)
+
+
+async def _await_last_lines(proxy):
+    """An internal error may be among them. A Lifeline that is frozen, ending or behind TLS gives none."""
+    if proxy.url:
+        with suppress(aiohttp.ClientError, TimeoutError, AssertionError):
+            async with asyncio.timeout(1):
+                await proxy.log_text()
 
 
 class Stage:
@@ -333,6 +346,7 @@ class Stage:
         return self._clients[-1]
 
     async def clear(self):
+        await asyncio.gather(*(_await_last_lines(each) for each in self.children if isinstance(each, Proxy)))
         for child in reversed(self.children):
             child.kill()
         for claim in self._port_claims:

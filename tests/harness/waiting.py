@@ -3,16 +3,21 @@ import inspect
 import time
 
 DEADLINE = 30
+_PAUSE = 0.02
 
 
-async def eventually(condition, timeout=DEADLINE):
-    """Polls a plain or async function until it returns something true, and returns that."""
-    deadline = time.monotonic() + timeout
+async def eventually(condition, timeout=DEADLINE, longest_pause=_PAUSE):
+    """Polls a plain or async function until it returns something true, and returns that.
+
+    A costly condition may be given a `longest_pause`, which the pauses reach as the wait goes on.
+    """
+    began = time.monotonic()
     while True:
         result = condition()
         if inspect.isawaitable(result):
             result = await result
         if result:
             return result
-        assert time.monotonic() < deadline, f"still false after {timeout} s: {inspect.getsource(condition)}"
-        await asyncio.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s: {inspect.getsource(condition)}"
+        await asyncio.sleep(min(max(waited / 10, _PAUSE), longest_pause))

@@ -18,7 +18,7 @@ _SETTINGS = {
     "health": {"interval": 0.25, "stall_after": 2, "hung_after": 8, "canary_interval": 2},
     "restart": {"backoff": 0.1, "max_backoff": 1, "stop_timeout": 0.5},
     "incidents": {"max_count": 20},
-    "routing": {"warm_up": 0, "drain_timeout": 0.3},
+    "routing": {"warm_up": 2, "drain_timeout": 0.3},
 }
 
 
