@@ -82,7 +82,8 @@ class Attempt:
         self._status = 0
         self._whole: WholeAnswer | None = None  # It reads any other answer.
         self._deadline: asyncio.TimerHandle | None = None
-        self._met_stale_connection = self._has_output = False
+        self._met_stale_connection = False
+        self._write: Callable[[bytes], None] | None = None  # Set at its first output.
         self._is_watched = True  # The pacer and the search for poison wait for its first events.
         self._opening = b"" if call.request.route.codec is RESPONSES else None  # Until it has shown its id.
 
@@ -156,7 +157,7 @@ class Attempt:
             if self._is_watched:
                 self._tell_watchers()
         if ready:
-            (self._response.write_events if self._has_output else self._write_events)(ready)
+            (self._write or self._write_events)(ready)
         if relay.failure or relay.is_complete:
             self._near_end_of_stream()
 
@@ -209,10 +210,10 @@ class Attempt:
         return await self._done
 
     def _write_events(self, events: bytes) -> None:
-        self._has_output = True
         self._call.history.note_taken_up()
         self._response.note_output()
-        self._response.write_events(events)
+        self._write = self._response.begin_events()
+        self._write(events)
 
     def _near_end_of_stream(self) -> None:
         relay = self.relay

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from proxy.apis.errors import Code
 from proxy.apis.http import CHUNK
+from proxy.apis.sse import KEEPALIVE
 from proxy.runtime.sockets import WRITE_BUFFER, await_sent, has_unsent_bytes, unread_bytes
 from proxy.worker.response.buffers import Share
 
@@ -23,6 +24,8 @@ class Outbox:
     def __init__(self, http: web.BaseRequest, memory: Share, send_timeout: float) -> None:
         self.head: web.StreamResponse | None = None  # Set once the status can no longer change.
         self.is_behind = False
+        self.last_write = b""  # Or the end of it.
+        self.wrote_at = monotonic()
         self.why_cut: str | None = None  # As an outcome, if it was Lifeline that gave up on the client.
         self._http = http
         self._memory = memory
@@ -47,7 +50,7 @@ class Outbox:
         self.head, self._is_chunked = head, head.chunked
 
     def write(self, data: bytes) -> None:
-        transport = self._direct
+        transport, self.last_write, self.wrote_at = self._direct, data, monotonic()
         if transport is not None and 0 < len(data) <= WRITE_BUFFER and not transport.is_closing():
             # aiohttp's write is a coroutine, and waking a task for each token would double its cost.
             transport.write(CHUNK % (len(data), data) if self._is_chunked else data)
@@ -57,9 +60,15 @@ class Outbox:
             # A transport frees a write only when all of it is sent, and under TLS hides it from every count.
             self._pieces.extend(data[at : at + WRITE_BUFFER] for at in range(0, len(data), WRITE_BUFFER))
             self._queued += len(data)
+            self.last_write = data[-WRITE_BUFFER:]
         if self._writer is None:
             self._direct, self._writer = None, self._loop.create_task(self._write_queue())
         self._count_unsent()
+
+    def write_comment(self) -> None:
+        last_write = self.last_write
+        self.write(KEEPALIVE)
+        self.last_write = last_write
 
     async def finish(self) -> web.StreamResponse:
         """Returns once the kernel has all of the answer."""

@@ -1,7 +1,7 @@
 """What the client gets: a whole answer, or one that is passed on as it comes, or an error."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
@@ -9,7 +9,6 @@ from typing import Any
 
 from aiohttp import HttpVersion11, web
 
-from proxy.apis import sse
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import EngineError
 from proxy.apis.http import JSON, Answer, RawHeaders, header_value
@@ -47,9 +46,7 @@ class Response:
         self._error: str | None = None  # As an outcome.
         self._carries_events = self._is_finished = False
         self._event_headers = _EVENT_STREAM
-        self._last_events = b""
         self._unsure = b""  # It waits for the next write, which may end an owner's suffix.
-        self._wrote_at = request.started
         self._keepalive: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[Any] | None = None  # The request's, while it can be interrupted.
         self._interruption: Exception | None = None
@@ -76,7 +73,7 @@ class Response:
         if headers is not None:
             self._event_headers = headers
         if self._keepalive is None and not self._request.is_hop:
-            self._schedule_keepalive()
+            self._schedule_keepalive(self._silence_left())
 
     def note_output(self) -> None:
         self.first_output_at = self.first_output_at or monotonic()
@@ -100,12 +97,12 @@ class Response:
             data = without_suffix(data, suffix)
         self.outbox.write(data)
 
-    def write_events(self, events: bytes) -> None:
+    def begin_events(self) -> Callable[[bytes], None]:
+        """Returns the cheapest way to write them."""
         if not self._carries_events:
             self._carries_events = True
             self.begin(200, self._event_headers)
-        self._last_events, self._wrote_at = events[-WRITE_BUFFER:], monotonic()
-        (self.write if self._request.id_suffix else self.outbox.write)(events)
+        return self.write if self._request.id_suffix else self.outbox.write
 
     def upgrade(self, socket: web.WebSocketResponse) -> None:
         socket.headers.extend(answer_headers([], self._request, self._history))
@@ -134,9 +131,7 @@ class Response:
                 "code": answer.status,
                 "request_id": self._request.id,
             }
-            self.write_events(
-                self._request.intent.codec.error_event(answer.status, fields, self._last_events)
-            )
+            self._write_error_event(answer.status, fields)
 
     def fail(self, error: ProxyError, fields: dict[str, Any]) -> None:
         codec, status, self._error = self._request.intent.codec, error.code.status, error.code.label
@@ -144,7 +139,7 @@ class Response:
             headers = [(name.encode(), value.encode()) for name, value in error.headers().items()]
             self._send_whole(Answer(status, JSON + headers, codec.error_body(status, fields)))
         elif self._carries_events:
-            self.write_events(codec.error_event(status, fields, self._last_events))
+            self._write_error_event(status, fields)
         else:
             self._cut_unless_closed()
 
@@ -184,6 +179,9 @@ class Response:
             self._interruption = error
             self._task.cancel()
 
+    def _write_error_event(self, status: int, fields: dict[str, Any]) -> None:
+        self.write(self._request.intent.codec.error_event(status, fields, self.outbox.last_write))
+
     def _send_whole(self, answer: Answer) -> None:
         request, body = self._request, without_suffix(answer.body, self._request.id_suffix)
         headers = answer_headers(answer.headers, request, self._history)
@@ -218,8 +216,10 @@ class Response:
             is_safe_to_repeat = self._request.intent.repeatable or not self._history.attempts
             self.interrupt(ProxyError(Code.OVERLOADED, message, 1, is_safe_to_repeat))
 
-    def _schedule_keepalive(self) -> None:
-        delay = self._wrote_at + self._deps.live.settings.stream.keepalive - monotonic()
+    def _silence_left(self) -> float:
+        return self.outbox.wrote_at + self._deps.live.settings.stream.keepalive - monotonic()
+
+    def _schedule_keepalive(self, delay: float) -> None:
         self._keepalive = asyncio.get_running_loop().call_later(max(delay, 0.001), self._on_keepalive_due)
 
     def _on_keepalive_due(self) -> None:
@@ -231,13 +231,11 @@ class Response:
     def _keep_alive(self) -> None:
         if self.status and not self._carries_events:
             return
-        if self.outbox.is_behind:
-            self._wrote_at = monotonic()
-        elif monotonic() - self._wrote_at >= self._deps.live.settings.stream.keepalive:
-            last_events = self._last_events
-            self.write_events(sse.KEEPALIVE)
-            self._last_events = last_events
-        self._schedule_keepalive()
+        time_left = self._silence_left()
+        if time_left <= 0 and not self.outbox.is_behind:
+            self.begin_events()
+            self.outbox.write_comment()
+        self._schedule_keepalive(time_left if time_left > 0 else self._deps.live.settings.stream.keepalive)
 
     def _stop_keepalive(self) -> None:
         if self._keepalive is not None:
