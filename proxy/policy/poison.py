@@ -14,6 +14,7 @@ B = TypeVar("B")  # A backend. Nothing is asked of it here.
 
 EVENTS_TO_PASS = 3  # A request can survive its prefill and kill the engine in its first step of decoding.
 HEAD_START = 0.4
+LOG_LAG = 0.25  # A death's cause, its other suspects and other deaths with it are known this soon after.
 AT_ONCE = 0.5  # A SIGKILL comes from outside, so it points to a request only if it follows this closely.
 MANY_DEATHS = 6
 LIVES = (Liveness.ALIVE, Liveness.UNPROVEN)

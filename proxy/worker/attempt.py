@@ -15,7 +15,7 @@ from proxy.config import Live
 from proxy.link.lease import Lease
 from proxy.worker.call import Call
 from proxy.worker.history import FailedAttempt
-from proxy.worker.poison.detector import PoisonDetector
+from proxy.worker.poison.trial import Trial
 from proxy.worker.record.recorder import Recorder
 from proxy.worker.routing.stored import StoredResponses
 from proxy.worker.scheduling.scheduler import Slot
@@ -41,7 +41,6 @@ class AttemptDeps:
     live: Live
     upstream: Upstream
     stored: StoredResponses
-    poison: PoisonDetector
     recorder: Recorder
     # Kept, since asking for it is a system call.
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
@@ -61,9 +60,16 @@ def _contained(callback: Callable[["Attempt", _T], None]) -> Callable[["Attempt"
 
 class Attempt:
     def __init__(
-        self, call: Call, slot: Slot, relay: Relay, deps: AttemptDeps, may_move: Callable[[], bool]
+        self,
+        call: Call,
+        slot: Slot,
+        trial: Trial | None,
+        relay: Relay,
+        deps: AttemptDeps,
+        may_move: Callable[[], bool],
     ) -> None:
         self.slot = slot
+        self.trial = trial
         self.backend = backend = slot.backend
         self.deaths_before = backend.deaths
         self.relay = relay  # It reads the answer, if that is a stream of events.
@@ -84,7 +90,7 @@ class Attempt:
         self._deadline: asyncio.TimerHandle | None = None
         self._met_stale_connection = False
         self._write: Callable[[bytes], None] | None = None  # Set at its first output.
-        self._is_watched = True  # The pacer and the search for poison wait for its first events.
+        self._is_watched = bool(slot.permit or trial)  # These wait for its first events.
         self._opening = b"" if call.request.route.codec is RESPONSES else None  # Until it has shown its id.
 
     @property
@@ -200,7 +206,8 @@ class Attempt:
             if self.sent_at is None:
                 self.sent_at = monotonic()
                 call.history.note_attempt(backend)
-                deps.poison.note_sent(call)
+                if self.trial is not None:
+                    self.trial.note_sent()
             if not call.request.intent.stream:  # A stream waits until its output goes on.
                 call.history.note_taken_up()
             message = call.request.addressed_to(backend, self.relay.build_request())
@@ -239,7 +246,9 @@ class Attempt:
 
     def _tell_watchers(self) -> None:
         self.slot.note_progress()
-        self._is_watched = not self._deps.poison.note_progress(self._call, self.events)
+        if self.trial is not None:
+            self.trial.note_progress(self.events)
+        self._is_watched = self.trial is not None and not self.trial.has_passed
 
     def _look_for_id(self, opening: bytes) -> None:
         """At once, since a client may cancel a response that is still streaming."""

@@ -105,22 +105,22 @@ class Handler:
 
     async def _try_a_backend(self, call: Call, stream: Stream) -> Attempt | None:
         """None if the backend that was chosen turned out not to be one for this request."""
-        await self.poison.screen(call)  # A request that may have killed an engine waits for its turn.
+        trial = await self.poison.screen(call)  # A request that may have killed an engine waits its turn.
         slot = await self.scheduler.acquire(call)  # It may be queued or held here.
         backend, attempt = slot.backend, None
         try:
-            if await self.poison.may_send(call, backend) and (
-                relay := await self._plan(call, stream, backend)
-            ):
+            may_send = await self.poison.may_send(call, backend, trial)
+            if may_send and (relay := await self._plan(call, stream, backend)):
                 may_move = partial(self.retrier.may_move, call, stream, backend)
-                attempt = Attempt(call, slot, relay, self.attempt_deps, may_move)
+                attempt = Attempt(call, slot, trial, relay, self.attempt_deps, may_move)
                 await attempt.run()
         except asyncio.CancelledError:
             if attempt is not None:
                 self.retrier.note_hang_up(call, attempt)
             raise
         finally:
-            self.poison.end_trial(call, backend)
+            if trial is not None:
+                trial.end(backend)
             self.scheduler.release(call, slot)
         return attempt
 

@@ -1,6 +1,7 @@
 """What follows an attempt: its answer stands, or the request is tried again, or it is given up."""
 
 import asyncio
+import math
 from time import monotonic
 from typing import NoReturn
 
@@ -10,12 +11,13 @@ from proxy.apis.hop import Relayed
 from proxy.config import Live
 from proxy.engine.client import NoReplyError
 from proxy.link.backend import VERDICT_WAIT, Backend, Drain
+from proxy.policy.poison import LOG_LAG
 from proxy.policy.retry import RetryBudget, RetryFacts, blames_engine, reached_no_engine, why_not_to_retry
 from proxy.worker.attempt import Attempt, Outcome
 from proxy.worker.call import Call
 from proxy.worker.errors import after_failure
 from proxy.worker.history import FailedAttempt
-from proxy.worker.poison.detector import LOG_LAG, PoisonDetector
+from proxy.worker.poison.detector import PoisonDetector
 from proxy.worker.record.recorder import Recorder
 from proxy.worker.routing.router import Router
 from proxy.worker.scheduling.limiter import is_out_of_descriptors
@@ -88,7 +90,7 @@ class Retrier:
 
     def note_hang_up(self, call: Call, attempt: Attempt) -> None:
         if attempt.sent_at is not None:
-            self._poison.note_hang_up(call, attempt.failed_with(_LEFT))
+            self._poison.note_hang_up(call, attempt.failed_with(_LEFT), attempt.trial)
 
     def _accept(self, call: Call, attempt: Attempt) -> None:
         failure, answer = attempt.outcome
@@ -96,7 +98,8 @@ class Retrier:
             call.response.note_error("client_error")
         elif answer is None or answer.status < 400:
             self._scheduler.note_success(attempt.slot)
-            self._poison.note_success(call)
+            if attempt.trial is not None:
+                attempt.trial.note_progress(math.inf)
         if failure is not None:
             attempt.pass_on_failure()
 
@@ -122,7 +125,7 @@ class Retrier:
                 return None
         call.note_failure(failed)
         self._scheduler.note_failure(failed)
-        self._poison.note_failure(call, failed)
+        self._poison.note_failure(call, failed, attempt.trial)
         return failed
 
     async def _prepare_retry(self, call: Call, stream: Stream, failed: FailedAttempt) -> None:

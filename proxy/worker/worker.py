@@ -83,7 +83,7 @@ class Worker:
             poison=poison,
             scheduler=scheduler,
             streams=Streams(live, self._features, client, metrics),
-            attempt_deps=AttemptDeps(live, self._upstream, stored, poison, recorder),
+            attempt_deps=AttemptDeps(live, self._upstream, stored, recorder),
             retrier=Retrier(live, router, scheduler, poison, recorder),
             realtime=Realtime(live, router, scheduler, session),
             cors=cors,

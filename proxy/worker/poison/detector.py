@@ -1,10 +1,9 @@
 """Gives strikes to the requests on an engine that dies, lets them go on in order, and refuses the guilty."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 from proxy.apis.errors import ProxyError
@@ -14,32 +13,22 @@ from proxy.link.backend import VERDICT_WAIT, Backend, Change
 from proxy.link.fleet import Fleet
 from proxy.link.quarantine import Entry, Quarantine
 from proxy.policy import poison
-from proxy.policy.health import Liveness
-from proxy.policy.poison import LIVES, Manner, Verdict, may_be_chance
+from proxy.policy.poison import LIVES, LOG_LAG, Verdict, may_be_chance
 from proxy.policy.state import State
 from proxy.worker.call import Call
 from proxy.worker.history import FailedAttempt
 from proxy.worker.poison.deaths import Deaths
+from proxy.worker.poison.trial import Trial
 from proxy.worker.record.recorder import Recorder
 from proxy.worker.scheduling.scheduler import Scheduler
 
 TICK = 0.05  # Longer with many suspects, since each of them polls.
-LOG_LAG = 0.25  # A death's cause, its other suspects and other deaths with it are known this soon after.
-HANG_PROOF_WAIT = 5.0
 SHORTEST_TIMEOUT = 0.5  # A client that leaves sooner has changed its mind.
 LIFETIME = 3600.0  # Of strikes, for a client that gave up and may try again.
 MAX_SUSPECTS = 10_000
 
 Strike = poison.Strike[Backend]
 Suspect = poison.Suspect[Backend]
-
-
-@dataclass(slots=True)
-class _Trial:
-    """A suspect's next attempt. An engine that survives it clears the suspect."""
-
-    strike: Strike | None = None  # The one that it answers for. None while the request is not on trial.
-    engine_was_broken: bool = False  # Already, so a failure there says nothing of the request.
 
 
 class PoisonDetector:
@@ -54,74 +43,38 @@ class PoisonDetector:
         self._deaths = Deaths()
         self._suspects: dict[str, Suspect] = {}  # By fingerprint, oldest first.
         self._late_failures: dict[str, Strike] = {}  # Of requests that are not suspects yet. Oldest first.
-        self._trials: dict[Call, _Trial] = {}  # The requests whose fingerprints have been needed.
+        self._named: set[Call] = set()  # The requests whose fingerprints have been needed.
         fleet.subscribe(self._on_change)
 
-    async def screen(self, call: Call) -> None:
-        """Returns at once, unless the request is a suspect. Raises ProxyError for one in quarantine."""
+    async def screen(self, call: Call) -> Trial | None:
+        """None at once, unless the request is a suspect. Raises ProxyError for one in quarantine."""
         while (strike := self._last_strike(call)) is not None:
             await self._await_turn(call, strike)
             if self._last_strike(call) is strike:
-                break
-        if trial := self._trials.get(call):
-            trial.strike = strike
+                suspect = self._suspects[call.request.fingerprint]
+                return Trial(call, suspect, strike, on_pass=partial(self._clear, suspect))
+        return None
 
-    async def may_send(self, call: Call, backend: Backend) -> bool:
-        """False if the request must be screened again. Either way, the caller must `end_trial`."""
-        # While it waited for a slot, a copy of it may have killed an engine.
-        strike, trial = self._last_strike(call), self._trials.get(call)
-        if trial is None or strike is None or strike is not trial.strike:
-            return trial is None or strike is trial.strike
-        suspect = self._suspects[call.request.fingerprint]
-        # Copies go where the first is, so that between them they kill one engine at most.
-        if suspect.backend is not backend and suspect.backend in call.fit_backends():
-            return False
-        suspect.go_to(backend)
-        # An engine that was dead or frozen already must not count against it.
-        now, is_hang = monotonic(), strike.manner is Manner.HUNG
-        since, asked_at = now if is_hang else now - LOG_LAG, backend.evidence.canary_pending_since or now
-        patience = HANG_PROOF_WAIT if is_hang else asked_at + LOG_LAG - now
-        await backend.changed.until(lambda: backend.liveness_since(since), patience)
-        found = backend.liveness_since(since)
-        trial.engine_was_broken = found is Liveness.FAILING or (is_hang and found is None)
-        return backend in call.fit_backends()
+    async def may_send(self, call: Call, backend: Backend, trial: Trial | None) -> bool:
+        """False if it must be screened again: while it waited, a copy of it may have killed an engine."""
+        if trial is None:
+            return self._last_strike(call) is None
+        return self._last_strike(call) is trial.strike and await trial.begin(backend)
 
-    def note_sent(self, call: Call) -> None:
-        if suspect := self._on_trial(call):
-            suspect.note_sent(monotonic(), is_stream=call.request.intent.stream)
-
-    def note_progress(self, call: Call, events: float) -> bool:
-        """Whether it has got past its danger, or had none."""
-        if (suspect := self._on_trial(call)) is None:
-            return True
-        if events < suspect.events_to_pass:
-            return False
-        self._close(suspect, Verdict.CLEARED if suspect.verdict is Verdict.SUSPECTED else suspect.verdict)
-        self._trials[call].strike = None
-        return True
-
-    def note_success(self, call: Call) -> None:
-        self.note_progress(call, math.inf)
-
-    def end_trial(self, call: Call, backend: Backend) -> None:
-        if call in self._trials:
-            call.target.prefer(None)
-            if suspect := self._suspects.get(call.request.fingerprint):
-                suspect.leave(backend)
-
-    def note_hang_up(self, call: Call, failed: FailedAttempt) -> None:
+    def note_hang_up(self, call: Call, failed: FailedAttempt, trial: Trial | None) -> None:
         """A client that times out on a hung engine will take its request to the next one."""
-        if self._on_trial(call) or failed.age - max(failed.outlived, 0) > SHORTEST_TIMEOUT:
-            self.note_failure(call, failed)
+        if (trial and not trial.has_passed) or failed.age - max(failed.outlived, 0) > SHORTEST_TIMEOUT:
+            self.note_failure(call, failed, trial)
 
-    def note_failure(self, call: Call, failed: FailedAttempt) -> None:
+    def note_failure(self, call: Call, failed: FailedAttempt, trial: Trial | None) -> None:
         request = call.request
         applies = self._live.settings.poison.enabled and request.route.task is not None
         if not (applies and (strikes := self._deaths.strikes(call, [failed]))):
             return
-        trial, name = self._trials.setdefault(call, _Trial()), request.fingerprint
+        name = request.fingerprint
+        self._named.add(call)
         suspect, last = self._suspects.get(name), strikes[0]
-        if self._quarantine.find(name) or (suspect and trial.engine_was_broken):
+        if self._quarantine.find(name) or (suspect and trial and trial.engine_was_broken):
             return
         if not last.is_early:  # Then it counts only as a repeat. Without events, any point may be the same.
             known = suspect.strikes if suspect else self._recall(call, last)
@@ -142,7 +95,8 @@ class PoisonDetector:
             self._close(next(iter(self._suspects.values())), Verdict.UNTRIED)
 
     def note_end(self, call: Call, *, is_answered: bool) -> None:
-        if self._trials.pop(call, None):
+        if call in self._named:
+            self._named.remove(call)
             if is_answered:
                 self._late_failures.pop(call.request.fingerprint, None)
             if suspect := self._suspects.get(call.request.fingerprint):
@@ -172,16 +126,12 @@ class PoisonDetector:
         self._fleet.changed.fire()  # Its copies may be held with the rest.
         return entry.refuse()
 
-    def _on_trial(self, call: Call) -> Suspect | None:
-        trial = self._trials.get(call)
-        return self._suspects.get(call.request.fingerprint) if trial and trial.strike else None
-
     def _last_strike(self, call: Call) -> Strike | None:
         """Costs nothing while no request is in question. Raises ProxyError for one in quarantine."""
         if call.request.route.task is None or not (self._suspects or self._quarantine):
             return None
         name = call.request.fingerprint
-        self._trials.setdefault(call, _Trial())
+        self._named.add(call)
         if entry := self._quarantine.find(name):
             raise entry.refuse()
         for suspect in (next(iter(self._suspects.values()), None), self._suspects.get(name)):
@@ -255,9 +205,13 @@ class PoisonDetector:
             elif not suspect.calls and monotonic() - suspect.strikes[-1].at > LIFETIME:
                 self._close(suspect, Verdict.UNTRIED)
 
+    def _clear(self, suspect: Suspect) -> None:
+        self._close(suspect, Verdict.CLEARED if suspect.verdict is Verdict.SUSPECTED else suspect.verdict)
+
     def _close(self, suspect: Suspect, verdict: Verdict) -> None:
-        if self._suspects.pop(suspect.fingerprint, None) is None:
+        if self._suspects.get(suspect.fingerprint) is not suspect:
             return
+        del self._suspects[suspect.fingerprint]
         suspect.close(verdict)
         self._recorder.suspected(suspect.strikes[-1].death.backend, suspect)
         # Most suspicions begin with the error of an engine that turns out to be alive.
