@@ -1,14 +1,23 @@
 """Matches the backends that the settings list with those that run, and names them. No I/O."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from proxy.config import BackendSettings
 
-# These change under a running engine. A change to any other key replaces the backend.
-_ADJUSTABLE = {"api_key", "api_key_file", "weight", "max_concurrent", "models"}
+# A change to any of these replaces the backend. The others change under a running engine.
+_FIXED = BackendSettings.model_fields.keys() - {
+    "api_key",
+    "api_key_file",
+    "weight",
+    "max_concurrent",
+    "models",
+}
+
+Rank = list[bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,13 +27,18 @@ class Entry:
     name: str
     engine: BackendSettings
 
+    @property
+    def address(self) -> str | None:
+        """None for an engine that Lifeline starts."""
+        return None if self.engine.command else self.engine.url
+
     def is_like(self, other: "Entry") -> bool:
         """Whether one can become the other without a restart."""
         return self.name == other.name and is_same_engine(self.engine, other.engine)
 
 
 def is_same_engine(old: BackendSettings, new: BackendSettings) -> bool:
-    return old.model_dump(exclude=_ADJUSTABLE) == new.model_dump(exclude=_ADJUSTABLE)
+    return all(getattr(old, key) == getattr(new, key) for key in _FIXED)
 
 
 def takes_place_of(old: BackendSettings, new: BackendSettings) -> bool:
@@ -49,58 +63,58 @@ def list_entries(named: Mapping[str, BackendSettings], addresses: Mapping[str, l
 
 def match(wanted: Sequence[Entry], running: Sequence[Entry]) -> list[tuple[Entry, int | None]]:
     """Each wanted entry under its final name, with the index of the running one that it keeps or replaces."""
-    pairs = _pair(wanted, running)
-    names = {
-        new: running[old].name
-        for new, old in pairs.items()
-        if is_same_engine(running[old].engine, wanted[new].engine)
-    }
-    for new, entry in enumerate(wanted):
-        if new not in names:
-            taken = {*names.values(), *(running[old].name for other, old in pairs.items() if other != new)}
-            is_free = entry.engine.name is not None or entry.name not in taken
-            # A child takes the lowest number. Another backend also avoids the names of the list's places.
-            listed = (
-                each for place, each in enumerate(wanted) if place not in names or not each.engine.command
-            )
-            names[new] = entry.name if is_free else _spare_name(entry, taken | {each.name for each in listed})
-    return [(Entry(names[new], entry.engine), pairs.get(new)) for new, entry in enumerate(wanted)]
+    given = {entry.engine.name for entry in wanted}
+
+    def if_unchanged(old: Entry, new: Entry) -> Rank | None:
+        is_claimed = bool(old.engine.command) and old.engine.name is None and old.name in given
+        return [old.name != new.name] if not is_claimed and is_same_engine(old.engine, new.engine) else None
+
+    # What is unchanged keeps running under its name, wherever its entry has moved in the list.
+    kept = _pair(wanted, running, if_unchanged, {})
+    named = _name(wanted, {new: running[old].name for new, old in kept.items()})
+    pairs = _pair(named, running, _differences, kept)
+    return [(entry, pairs.get(new)) for new, entry in enumerate(named)]
 
 
-def _pair(wanted: Sequence[Entry], running: Sequence[Entry]) -> dict[int, int]:
-    """An engine that others start is known by its address. Children pair off, the most alike first."""
-    by_url = {each.engine.url: old for old, each in enumerate(running) if not each.engine.command}
-    pairs = {
-        new: by_url[each.engine.url]
-        for new, each in enumerate(wanted)
-        if not each.engine.command and each.engine.url in by_url
-    }
-    given_names = {each.engine.name for each in wanted}
-    candidates = sorted(
-        (_distance(child, entry, is_name_claimed=child.name in given_names), old, new)
-        for old, child in enumerate(running)
-        if child.engine.command
+def _pair(
+    wanted: Sequence[Entry],
+    running: Sequence[Entry],
+    rank: Callable[[Entry, Entry], Rank | None],
+    settled: Mapping[int, int],
+) -> dict[int, int]:
+    """Adds to the `settled` pairs, the lowest rank first. An engine that others start is known by its address."""
+    pairs, taken = dict(settled), set(settled.values())
+    free = defaultdict(list)
+    for old, entry in enumerate(running):
+        if old not in taken:
+            free[entry.address].append(old)
+    candidates = [
+        (found, old, new)
         for new, entry in enumerate(wanted)
-        if entry.engine.command
-    )
-    for _, old, new in candidates:
-        if new not in pairs and old not in pairs.values():
+        for old in (() if new in pairs else free[entry.address])
+        if (found := rank(running[old], entry)) is not None
+    ]
+    for _, old, new in sorted(candidates):
+        if new not in pairs and old not in taken:
             pairs[new] = old
+            taken.add(old)
     return pairs
 
 
-def _distance(child: Entry, entry: Entry, *, is_name_claimed: bool) -> list[bool]:
+def _differences(old: Entry, new: Entry) -> Rank:
     """The port and the variables come before the command, since they say which GPUs an engine takes."""
-    if is_name_claimed:  # An entry that is given this name decides, whatever else has changed.
-        is_kept = entry.engine.name == child.name
-    else:
-        is_kept = is_same_engine(child.engine, entry.engine)
-    differences = [
-        getattr(child.engine, key) != getattr(entry.engine, key) for key in ("url", "env", "command", "cwd")
-    ]
-    return [not is_kept, child.name != entry.name, *differences]
+    keys = ("url", "env", "command", "cwd")
+    return [old.name != new.name, *(getattr(old.engine, key) != getattr(new.engine, key) for key in keys)]
 
 
-def _spare_name(entry: Entry, taken: set[str]) -> str:
-    prefix = "replica" if entry.engine.command else "backend"
-    return next(name for index in count() if (name := f"{prefix}-{index}") not in taken)
+def _name(wanted: Sequence[Entry], kept: Mapping[int, str]) -> list[Entry]:
+    """An entry without a name of its own gets the first free one, if that of its place is taken."""
+    names, taken = dict(kept), set(kept.values())
+    # A child may take the name of a place whose engine is kept under another.
+    reserved = taken | {each.name for new, each in enumerate(wanted) if new not in kept or each.address}
+    for new, entry in enumerate(wanted):
+        if new not in kept and entry.name in taken and entry.engine.name is None:
+            spare = (f"{'replica' if entry.engine.command else 'backend'}-{number}" for number in count())
+            names[new] = next(name for name in spare if name not in reserved)
+            reserved.add(names[new])
+    return [Entry(names.get(new, entry.name), entry.engine) for new, entry in enumerate(wanted)]
