@@ -81,7 +81,7 @@ class Control:
 
         # What operators see and do.
         status = FleetStatus(
-            live, link, worker, replicas, restarts, starts, reloader, incidents.archive, events, logs
+            live, link, worker, replicas, restarts, starts, reloader, incidents.archive, events, logs.redact
         )
         actions = Actions(live, replicas, link.directory, worker)
         api = Api(

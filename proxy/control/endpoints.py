@@ -1,6 +1,7 @@
 """The paths that Lifeline answers itself, on both ports."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -21,22 +22,14 @@ SCRAPE_TIMEOUT = 2.0
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
+@dataclass(frozen=True, slots=True)
 class Endpoints:
-    def __init__(
-        self,
-        live: Live,
-        fleet: Fleet,
-        worker: Worker,
-        metrics: Metrics,
-        client: EngineClient,
-        sidecar: Sidecar | None,
-    ) -> None:
-        self._fleet = fleet
-        self._live = live
-        self._worker = worker
-        self._metrics = metrics
-        self._client = client
-        self._sidecar = sidecar
+    _live: Live
+    _fleet: Fleet
+    _worker: Worker
+    _metrics: Metrics
+    _client: EngineClient
+    _sidecar: Sidecar | None
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path not in PATHS:

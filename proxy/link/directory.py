@@ -24,7 +24,7 @@ QUESTION_TIMEOUT = 2.0
 SPACING = 0.1  # Clients can cause questions, and must not cause a flood of them.
 QUESTIONS_PER_SECOND = 100  # To all engines together.
 MAX_MODELS, MAX_ACCEPTED = 10_000, 256
-_STRANGER = "https://lifeline.invalid"  # An engine that allows this origin allows any.
+_ANY_ORIGIN = "https://lifeline.invalid"  # An engine that allows this origin allows any.
 
 
 @dataclass(slots=True)
@@ -230,7 +230,7 @@ class Directory:
     async def _ask(self, backend: Backend, authorization: str | None) -> int:
         """Returns the status. Raises NoReplyError."""
         reply = await self._client.ask_as(
-            authorization, backend, "/v1/models", QUESTION_TIMEOUT, None, {"Origin": _STRANGER}
+            authorization, backend, "/v1/models", QUESTION_TIMEOUT, None, {"Origin": _ANY_ORIGIN}
         )
         listing, mark = self._listings[backend], digest(authorization or "")
         if reply.status in UNAUTHORIZED:
@@ -239,7 +239,7 @@ class Directory:
                 listing.accepted.clear()
         elif cards := _read_cards(reply):
             listing.wants_key &= authorization is not None
-            listing.allows_any_origin = reply.headers.get("access-control-allow-origin") in ("*", _STRANGER)
+            listing.allows_any_origin = reply.headers.get("access-control-allow-origin") in ("*", _ANY_ORIGIN)
             if len(listing.accepted) >= MAX_ACCEPTED:
                 listing.accepted.pop()
             listing.accepted.add(mark)

@@ -1,4 +1,4 @@
-"""The requests that are refused at the door, each for a set time."""
+"""The requests that are refused on arrival, each for a set time."""
 
 import time
 from dataclasses import dataclass, field

@@ -76,7 +76,7 @@ def is_settled(evidence: Evidence) -> bool:
     return answered and seen.health is Health.OK and seen.health_at >= seen.suspected_at + HEALTH_LAG
 
 
-def is_sinking(evidence: Evidence) -> bool:
+def is_likely_dead(evidence: Evidence) -> bool:
     """Whether a suspect is too likely dead to be worth a request, even with nowhere else to go."""
     seen = evidence.observed
     lost = seen.canary is Canary.LOST and evidence.progress_at < seen.canary_at
@@ -129,7 +129,7 @@ def outage_start(state: State, evidence: Evidence, now: float) -> float:
     return min(evidence.silent_since(now), max(seen.suspected_at, evidence.progress_at))
 
 
-def has_overslept(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
+def has_slept_too_long(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
     """Whether requests have waited inside a sleeping engine for as long as a start may take."""
     return evidence.silence(now) >= max(settings.hung_after, settings.startup_timeout)
 

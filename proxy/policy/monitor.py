@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from proxy.apis.failures import Failure, FailureKind
 from proxy.config import HealthSettings
 from proxy.policy.evidence import Evidence
-from proxy.policy.health import Verdict, has_overslept, is_overdue, is_stalled, judge
+from proxy.policy.health import Verdict, has_slept_too_long, is_overdue, is_stalled, judge
 from proxy.policy.probes import Probe, due_probes
 from proxy.policy.sidecar import judge_by_report
 from proxy.policy.snapshot import Snapshot
@@ -46,6 +46,6 @@ def plan_requests(backend: Snapshot, evidence: Evidence, now: float, settings: H
     if not (is_asleep or is_stalled(evidence, now, settings)):
         return RequestPlan(moves, warning=_BLIND if silence >= settings.stall_after else None)
     # Asleep, or with nothing to confirm a hang, the engine is spared. Its requests still end.
-    is_late = (has_overslept if is_asleep else is_overdue)(evidence, now, settings)
+    is_late = (has_slept_too_long if is_asleep else is_overdue)(evidence, now, settings)
     eviction = Failure(FailureKind.STALLED, f"no progress for {silence:.0f}s") if is_late else None
     return RequestPlan((*moves, _STALLED), eviction)

@@ -82,7 +82,7 @@ def _pair(
     rank: Callable[[Entry, Entry], Rank | None],
     settled: Mapping[int, int],
 ) -> dict[int, int]:
-    """Adds to the `settled` pairs, the lowest rank first. An engine that others start is known by its address."""
+    """Adds to the `settled` pairs, the lowest rank first. Only entries with the same address pair."""
     pairs, taken = dict(settled), set(settled.values())
     free = defaultdict(list)
     for old, entry in enumerate(running):

@@ -8,7 +8,7 @@ from enum import StrEnum
 from proxy.apis.hop import Report
 from proxy.diagnose.diagnosis import Diagnosis
 from proxy.policy.evidence import NEVER, Evidence, Health
-from proxy.policy.health import Verdict, is_sinking, outage_start
+from proxy.policy.health import Verdict, is_likely_dead, outage_start
 from proxy.policy.sidecar import is_brought_back
 from proxy.policy.state import DOWN, UP, State, check_move
 
@@ -112,7 +112,7 @@ def is_last_resort(backend: Snapshot, evidence: Evidence) -> bool:
     """Whether it is suspect, but worth a request that has nowhere else to go."""
     if backend.sidecar and not backend.sidecar.is_in_service:
         return False
-    return backend.state is State.SUSPECT and not backend.drains and not is_sinking(evidence)
+    return backend.state is State.SUSPECT and not backend.drains and not is_likely_dead(evidence)
 
 
 def stalled_since(backend: Snapshot, evidence: Evidence) -> float | None:
@@ -138,7 +138,7 @@ def is_recovering(backend: Snapshot, evidence: Evidence) -> bool:
     if backend.restarts_paused and state is not State.STARTING:
         return False
     if state is State.SUSPECT:
-        return backend.driven and is_sinking(evidence)
+        return backend.driven and is_likely_dead(evidence)
     if state is State.DEAD:
         return backend.driven
     return (backend.driven or backend.supervised) and state in (State.STARTING, State.RESTARTING)

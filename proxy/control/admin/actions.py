@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from proxy.config import Live
 from proxy.control.admin.advice import advice_while_spared, counted
 from proxy.control.admin.replies import Code, RefusalError
-from proxy.control.admin.shapes import now
+from proxy.control.admin.shapes import DrainOrder, PauseOutcome, now
 from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.supervise.supervisor import Supervisor
 from proxy.link.backend import Drain
@@ -35,8 +35,8 @@ class Actions:
             hint = f"There {'is' if len(names) < 2 else 'are'} {', '.join(names) or 'none'}."
         raise RefusalError(Code.NOT_FOUND, f"No backend has that name. {hint}")
 
-    def drain(self, replica: Replica, timeout: float | None) -> str:
-        backend = replica.backend
+    def drain(self, replica: Replica, order: DrainOrder) -> str:
+        backend, timeout = replica.backend, order.timeout
         if timeout is None and Drain.OPERATOR in backend.drains:
             return f"{backend.name} was already drained."
         stood_alone = self.directory.stands_alone(backend)
@@ -73,14 +73,17 @@ class Actions:
             supervisor.order_restart("an operator reset it")
         return f"The failed starts of {backend.name} are forgotten, and it is starting."
 
-    def pause(self) -> str:
-        self.replicas.pause_restarts(self.replicas.paused_since or now())
-        return "Automatic restarts are paused. An engine that dies stays down until `lifeline resume`."
+    def pause(self) -> PauseOutcome:
+        self.replicas.pause_restarts(since := self.replicas.paused_since or now())
+        said = "Automatic restarts are paused. An engine that dies stays down until `lifeline resume`."
+        return PauseOutcome(said, since)
 
-    def unpause(self) -> str:
+    def unpause(self) -> PauseOutcome:
         was_paused = self.replicas.paused_since is not None
         self.replicas.pause_restarts(None)
-        return "Automatic restarts are on again." if was_paused else "Automatic restarts were not paused."
+        return PauseOutcome(
+            f"Automatic restarts {'are on again' if was_paused else 'were not paused'}.", None
+        )
 
 
 def willing_supervisor(replica: Replica, worker: Worker) -> Supervisor:

@@ -18,7 +18,6 @@ from proxy.control.admin.operations import PREFIX, Operation, read_body
 from proxy.control.admin.replies import Code, RefusalError, reply
 from proxy.control.admin.restarts import Restarts
 from proxy.control.admin.status import FleetStatus
-from proxy.control.fleet.replicas import Replica
 from proxy.control.incidents.archive import Archive
 from proxy.control.reloading import Reloader
 from proxy.diagnose.incident import NAME_BYTES, Incident, clip
@@ -56,31 +55,35 @@ class Api:
     def _operations(self) -> list[Operation]:
         one, restart, entry = "/backends/{name}", "/restarts/{id}", "/quarantine/{fingerprint}"
         outcome, order = shapes.BackendOutcome, shapes.RestartOrder
+        actions, restarts, named = self.actions, self.restarts, self.actions.named
         # fmt: off
         return [
-            Operation("get_status", "GET", "/status", "The whole fleet.", self._status, shapes.Status),
+            Operation("get_status", "GET", "/status", "The whole fleet.",
+                      self.status.of_fleet, shapes.Status),
             Operation("get_events", "GET", "/events", "Server-sent events, as they happen.",
-                      self._events, None, refusals=(Code.TOO_MANY_READERS,), query=_EVENT_QUERY),
+                      partial(self.events.stream, status=self.status.of_fleet), None,
+                      refusals=(Code.TOO_MANY_READERS,), query=_EVENT_QUERY),
             Operation("get_backend", "GET", one, "One backend.",
-                      self._backend, shapes.BackendStatus, refusals=_MISSING),
+                      lambda name: self.status.of(named(name)), shapes.BackendStatus, refusals=_MISSING),
             Operation("drain", "POST", f"{one}/drain", "Give it no new requests, and move its own.",
-                      self._drain, outcome, shapes.DrainOrder, refusals=_MISSING),
+                      partial(self._act_on, actions.drain), outcome, shapes.DrainOrder, refusals=_MISSING),
             Operation("undrain", "POST", f"{one}/undrain", "Put it back in service.",
-                      self._undrain, outcome, refusals=(*_MISSING, Code.CONFLICT)),
+                      partial(self._act_on, actions.undrain), outcome, refusals=(*_MISSING, Code.CONFLICT)),
             Operation("reset", "POST", f"{one}/reset", "Forget its failed starts, and start it now.",
-                      self._reset, outcome, refusals=_MISSING + _BUSY),
+                      partial(self._act_on, actions.reset), outcome, refusals=_MISSING + _BUSY),
             Operation("restart", "POST", f"{one}/restart", "Begin to drain it and replace its engine.",
-                      self._restart, shapes.Restart, order, 202, _MISSING + _BUSY),
+                      lambda name, body: restarts.begin_one(named(name), body),
+                      shapes.Restart, order, 202, _MISSING + _BUSY),
             Operation("restart_all", "POST", "/restarts", "Begin to restart every backend, in turn.",
-                      self._restart_all, shapes.Restart, order, 202, _BUSY),
+                      restarts.begin_all, shapes.Restart, order, 202, _BUSY),
             Operation("get_restart", "GET", restart, "How far a restart has come.",
-                      self._find_restart, shapes.Restart, refusals=_MISSING),
+                      restarts.find, shapes.Restart, refusals=_MISSING),
             Operation("cancel_restart", "DELETE", restart, "End a restart before its next step.",
-                      self._cancel_restart, shapes.Restart, refusals=_MISSING),
+                      restarts.cancel, shapes.Restart, refusals=_MISSING),
             Operation("pause", "POST", "/pause", "Pause automatic restarts.",
-                      self._pause, shapes.PauseOutcome),
+                      actions.pause, shapes.PauseOutcome),
             Operation("resume", "POST", "/resume", "Resume automatic restarts.",
-                      self._unpause, shapes.PauseOutcome),
+                      actions.unpause, shapes.PauseOutcome),
             Operation("reload", "POST", "/reload", "Read the settings, keys and certificates again.",
                       self._reload, shapes.Reloaded, order, refusals=(Code.RELOAD_FAILED,)),
             Operation("list_incidents", "GET", "/incidents", "Those in the state directory.",
@@ -93,13 +96,14 @@ class Api:
                       self._quarantined_request, shapes.QuarantinedRequest, refusals=_MISSING),
             Operation("release", "DELETE", entry, "Accept this request again.",
                       self._release, shapes.Quarantined, refusals=_MISSING),
-            Operation("get_openapi", "GET", "/openapi.json", "This description.", self._openapi, dict),
+            Operation("get_openapi", "GET", "/openapi.json", "This description.",
+                      lambda: describe(self._operations()), dict),
         ]
         # fmt: on
 
     async def _handle(self, operation: Operation, request: Request) -> web.StreamResponse:
         if operation.method == "GET":
-            result = await operation.run(request, await read_body(request, operation))
+            result = await operation.call(request, await read_body(request, operation))
             return result if isinstance(result, web.StreamResponse) else reply(result)
         # A client that hangs up must not leave an action half done, or unlogged.
         action = asyncio.create_task(self._act(operation, request, request.remote))
@@ -111,7 +115,7 @@ class Api:
         body = None
         try:
             body = await read_body(request, operation)
-            result = await operation.run(request, body)
+            result = await operation.call(request, body)
         except RefusalError as refusal:
             self._record(operation, request, peer, body, "refused", refusal.detail)
             return refusal.reply()
@@ -135,81 +139,42 @@ class Api:
         self.audit.info("admin action", **fields, **msgspec.structs.asdict(body) if body else {})
         self.events.publish("action", event)
 
-    async def _status(self, _: Request, __: None) -> shapes.Status:
-        return self.status.of_fleet()
+    def _act_on(self, action: Callable[..., str], name: str, *body: object) -> shapes.BackendOutcome:
+        replica = self.actions.named(name)
+        return shapes.BackendOutcome(action(replica, *body), self.status.of(replica))
 
-    async def _events(self, request: Request, _: None) -> web.StreamResponse:
-        return await self.events.stream(request, self.status.of_fleet)
-
-    async def _backend(self, request: Request, _: None) -> shapes.BackendStatus:
-        return self.status.of(self.actions.named(request.match_info["name"]))
-
-    async def _drain(self, request: Request, order: shapes.DrainOrder) -> shapes.BackendOutcome:
-        return self._outcome(request, partial(self.actions.drain, timeout=order.timeout))
-
-    async def _undrain(self, request: Request, _: object) -> shapes.BackendOutcome:
-        return self._outcome(request, self.actions.undrain)
-
-    async def _reset(self, request: Request, _: object) -> shapes.BackendOutcome:
-        return self._outcome(request, self.actions.reset)
-
-    def _outcome(self, request: Request, act: Callable[[Replica], str]) -> shapes.BackendOutcome:
-        replica = self.actions.named(request.match_info["name"])
-        return shapes.BackendOutcome(act(replica), self.status.of(replica))
-
-    async def _restart(self, request: Request, order: shapes.RestartOrder) -> shapes.Restart:
-        return self.restarts.begin_one(self.actions.named(request.match_info["name"]), order)
-
-    async def _restart_all(self, _: Request, order: shapes.RestartOrder) -> shapes.Restart:
-        return self.restarts.begin_all(order)
-
-    async def _find_restart(self, request: Request, _: None) -> shapes.Restart:
-        return self.restarts.find(request.match_info["id"])
-
-    async def _cancel_restart(self, request: Request, _: object) -> shapes.Restart:
-        return self.restarts.cancel(request.match_info["id"])
-
-    async def _pause(self, _: Request, __: object) -> shapes.PauseOutcome:
-        return shapes.PauseOutcome(self.actions.pause(), self.actions.replicas.paused_since)
-
-    async def _unpause(self, _: Request, __: object) -> shapes.PauseOutcome:
-        return shapes.PauseOutcome(self.actions.unpause(), self.actions.replicas.paused_since)
-
-    async def _reload(self, _: Request, order: shapes.RestartOrder) -> shapes.Reloaded:
+    async def _reload(self, order: shapes.RestartOrder) -> shapes.Reloaded:
         reloaded = await self.reloader.reload(order)
         if reloaded.error:
             raise RefusalError(Code.RELOAD_FAILED, f"The old settings stay in force: {reloaded.error}")
         return reloaded
 
-    async def _incidents(self, request: Request, _: None) -> shapes.IncidentList:
+    async def _incidents(self, request: Request) -> shapes.IncidentList:
         limit, backend = request.query.get("limit", str(DEFAULT_INCIDENTS)), request.query.get("backend")
         if not (limit.isascii() and limit.isdigit() and len(limit) < 10 and int(limit)):
             raise RefusalError(Code.BAD_REQUEST, "limit takes a whole number from 1 up.")
         found = [each for each in await self.archive.incidents() if backend in (None, each.backend)]
         return shapes.IncidentList([shapes.IncidentSummary.of(each) for each in found[: int(limit)]])
 
-    async def _incident(self, request: Request, _: None) -> Incident:
-        if (incident := await self.archive.find(request.match_info["id"])) is None:
+    async def _incident(self, incident_id: str) -> Incident:
+        if (incident := await self.archive.find(incident_id)) is None:
             raise RefusalError(Code.NOT_FOUND, "No incident has that id.")
         return incident
 
-    async def _quarantined(self, _: Request, __: None) -> shapes.QuarantineList:
+    def _quarantined(self) -> shapes.QuarantineList:
         return shapes.QuarantineList([shapes.Quarantined.of(entry) for entry in self.quarantine.entries()])
 
-    async def _quarantined_request(self, request: Request, _: None) -> shapes.Quarantined:
-        entry = self._entry(request)
+    def _quarantined_request(self, fingerprint: str) -> shapes.Quarantined:
+        entry = self._entry(fingerprint)
         body = None if entry.body is None else entry.body.decode(errors="replace")
         return msgspec.structs.replace(shapes.QuarantinedRequest.of(entry), request=body)
 
-    async def _release(self, request: Request, _: object) -> shapes.Quarantined:
-        entry = self._entry(request)
+    def _release(self, fingerprint: str) -> shapes.Quarantined:
+        entry = self._entry(fingerprint)
         self.quarantine.release(entry.fingerprint)
         return shapes.Quarantined.of(entry)
 
-    def _entry(self, request: Request) -> Entry:
-        if (entry := self.quarantine.find(request.match_info["fingerprint"])) is None:
+    def _entry(self, fingerprint: str) -> Entry:
+        if (entry := self.quarantine.find(fingerprint)) is None:
             raise RefusalError(Code.NOT_FOUND, "No request with this fingerprint is in quarantine.")
         return entry
-
-    async def _openapi(self, _: Request, __: None) -> dict[str, Any]:
-        return describe(self._operations())

@@ -32,8 +32,8 @@ class Events:
     def __init__(self) -> None:
         self._readers: set[_Reader] = set()
         self._changed_incidents: dict[str, Incident] = {}
-        self._has_news = False
-        self._news = Notifier()
+        self._is_status_stale = False
+        self._changed = Notifier()
 
     def publish(self, kind: str, event: object) -> None:
         if readers := self._readers_of(kind):
@@ -58,17 +58,17 @@ class Events:
             reader.hang_up()
 
     def note_change(self) -> None:
-        self._has_news = True
-        self._news.fire()
+        self._is_status_stale = True
+        self._changed.fire()
 
     async def run(self, status: Callable[[], Status]) -> None:
         """Until cancelled."""
         while True:
-            await self._news.until(lambda: self._has_news, STATUS_EVERY if self._readers else None)
+            await self._changed.until(lambda: self._is_status_stale, STATUS_EVERY if self._readers else None)
             changed, self._changed_incidents = self._changed_incidents, {}
             for incident in changed.values():
                 self.publish("incident", IncidentSummary.of(incident))
-            self._has_news = False
+            self._is_status_stale = False
             if readers := self._readers_of("status"):
                 frame = _frame("status", status())
                 for reader in readers:

@@ -1,7 +1,8 @@
 """One route of the admin API, as both its handler and the OpenAPI description know it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,12 +26,18 @@ class Operation:
     method: str
     path: str
     summary: str
-    run: Callable[[web.Request, Any], Awaitable[object]]  # Given the body. It may return a response.
+    run: Callable[..., object]  # See `call`.
     gives: type | None  # None for the event stream.
     takes: type | None = None
     status: int = 200
     refusals: tuple[Code, ...] = ()
     query: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # The schema of each parameter.
+
+    async def call(self, request: web.Request, body: object) -> object:
+        """`run` is given any name in the path, and then the body, or the request with its query."""
+        extra = [body] if self.takes else [request] if self.query else []
+        result = self.run(*request.match_info.values(), *extra)
+        return await result if inspect.isawaitable(result) else result
 
 
 class _Nothing(msgspec.Struct, forbid_unknown_fields=True):

@@ -146,11 +146,11 @@ class Replacement:
         await self.link.fleet.changed.until(lambda: self.link.directory.models_of(backend), MODELS_TIMEOUT)
 
     async def _await_start(self) -> None:
-        elders, supervisor = set(self.replicas), self.replica.supervisor
+        earlier, supervisor = set(self.replicas), self.replica.supervisor
         assert supervisor is not None
         # The driver's timeouts and health.startup_timeout bound this wait.
         while not (self._ending or supervisor.trouble):
-            if self.replica.backend.is_leaving and await self._follow_successor(elders):
+            if self.replica.backend.is_leaving and await self._follow_successor(earlier):
                 return
             await self._await_news()
         if supervisor.trouble:
@@ -177,12 +177,12 @@ class Replacement:
             self._ending = change
             self.end()
 
-    async def _follow_successor(self, elders: set[Replica]) -> bool:
+    async def _follow_successor(self, earlier: set[Replica]) -> bool:
         """The replacement of an evicted pod joins as another replica. Says whether that serves already."""
         backend = self.replica.backend
 
         def find() -> Replica | None:
-            newcomers = (each for each in self.replicas if each not in elders)
+            newcomers = (each for each in self.replicas if each not in earlier)
             return next(
                 (each for each in newcomers if each.backend.url and not each.backend.is_leaving), None
             )

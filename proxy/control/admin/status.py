@@ -1,5 +1,6 @@
 """Gathers the fleet's status, and announces each change in the state that a backend shows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from time import monotonic
@@ -28,7 +29,6 @@ from proxy.link.link import Link
 from proxy.link.per_backend import PerBackend
 from proxy.link.worker import Worker
 from proxy.policy.state import DOWN, UP, State
-from proxy.runtime.logs import Logs
 
 RECENT_INCIDENTS = 5
 MODELS_SHOWN = 100
@@ -41,34 +41,24 @@ class _Shown:
     deaths: int = 0
 
 
+@dataclass(eq=False)
 class FleetStatus:
-    def __init__(
-        self,
-        live: Live,
-        link: Link,
-        worker: Worker,
-        replicas: Replicas,
-        restarts: Restarts,
-        starts: Starts,
-        reloader: Reloader,
-        archive: Archive,
-        events: Events,
-        logs: Logs,
-    ) -> None:
-        self._live = live
-        self._link = link
-        self._worker = worker
-        self._replicas = replicas
-        self._restarts = restarts
-        self._starts = starts
-        self._reloader = reloader
-        self._archive = archive
-        self._events = events
-        self._redact = logs.redact
+    _live: Live
+    _link: Link
+    _worker: Worker
+    _replicas: Replicas
+    _restarts: Restarts
+    _starts: Starts
+    _reloader: Reloader
+    _archive: Archive
+    _events: Events
+    _redact: Callable[[str], str]
+
+    def __post_init__(self) -> None:
         self._started_at = now()
         self._shown = PerBackend(_Shown)
-        link.fleet.subscribe(self._on_change)
-        link.fleet.subscribe_to_notices(self._on_notice)
+        self._link.fleet.subscribe(self._on_change)
+        self._link.fleet.subscribe_to_notices(self._on_notice)
 
     def of_fleet(self) -> Status:
         link, worker, incidents = self._link, self._worker, self._archive.of_this_run()

@@ -257,7 +257,8 @@ class ManagedBackend(Backend):
 class ManagedFleet(Fleet):
     def add(self, name: str, url: str, *, identity: str = "", **facts: Any) -> ManagedBackend:
         """`facts` are further fields of its first snapshot."""
-        backend = ManagedBackend(Snapshot(name, url, identity or url or name, **facts), self)
+        identity = identity or (name if facts.get("supervised") else url or name)
+        backend = ManagedBackend(Snapshot(name, url, identity, **facts), self)
         self._backends = [*self._backends, backend]
         self.give_notice(backend, Notice.JOINED)
         return backend

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
 
 from structlog.typing import FilteringBoundLogger
@@ -24,20 +25,16 @@ from proxy.runtime.isolation import contained
 OWN_PAUSE = 0.5
 
 
+@dataclass(eq=False)
 class Monitor:
-    def __init__(
-        self,
-        backend: ManagedBackend,
-        fleet: Fleet,
-        client: EngineClient,
-        settings: HealthSettings,
-        log: FilteringBoundLogger,
-    ) -> None:
-        self._backend = backend
-        self._fleet = fleet
-        self._probes = Probes(backend, client, settings)
-        self._settings = settings
-        self._log = log
+    _backend: ManagedBackend
+    _fleet: Fleet
+    _client: EngineClient
+    _settings: HealthSettings
+    _log: FilteringBoundLogger
+
+    def __post_init__(self) -> None:
+        self._probes = Probes(self._backend, self._client, self._settings)
         self._warned: set[str] = set()
         self._look_by = self._woke_at = NEVER
 

@@ -61,24 +61,18 @@ class Replica:
         self.backend.drain(Drain.LEAVING, move_after)
 
 
+@dataclass(eq=False)
 class Replicas:
-    def __init__(
-        self,
-        live: Live,
-        fleet: ManagedFleet,
-        client: EngineClient,
-        logs: Logs,
-        incidents: IncidentRecorder,
-        permits: KillPermits,
-    ) -> None:
+    _live: Live
+    _fleet: ManagedFleet
+    _client: EngineClient
+    _logs: Logs
+    _incidents: IncidentRecorder
+    _permits: KillPermits
+
+    def __post_init__(self) -> None:
         self.paused_since: datetime | None = None  # Of automatic restarts.
         self._replicas: dict[Backend, Replica] = {}
-        self._live = live
-        self._fleet = fleet
-        self._client = client
-        self._logs = logs
-        self._incidents = incidents
-        self._permits = permits
         self._tasks: asyncio.TaskGroup | None = None
 
     def __iter__(self) -> Iterator[Replica]:
@@ -104,7 +98,7 @@ class Replicas:
             supervised=bool(engine.command),
             expected_models=tuple(engine.models),
             server_name=engine.dns and urlsplit(engine.dns).hostname,
-            **{"identity": name if engine.command else ""} | facts,
+            **facts,
         )
         incidents, log = self._incidents.track(backend), self._logs.log.bind(backend=name)
         output = EngineOutput(backend, incidents.saw_line)

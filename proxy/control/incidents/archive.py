@@ -28,7 +28,7 @@ class Archive:
         self._unsaved: set[str] = set()
         self._changes = self._tried = 0
         self._is_failing = self._is_urgent = False
-        self._news = Notifier()
+        self._changed = Notifier()
 
     def subscribe(self, listener: Callable[[Incident], None]) -> None:
         """It is told of each change."""
@@ -41,7 +41,7 @@ class Archive:
         if len(self._incidents) > self._max_count:
             self._unsaved.discard(self._incidents.pop(min(self._incidents)).id)
         self._changes += 1
-        self._news.fire()
+        self._changed.fire()
         notify(self._listeners, incident)
 
     def of_this_run(self) -> list[Incident]:
@@ -62,8 +62,8 @@ class Archive:
         wanted = self._changes
         if self._tried < wanted:
             self._is_urgent = True
-            self._news.fire()
-            await self._news.until(lambda: self._tried >= wanted, FLUSH_TIMEOUT)
+            self._changed.fire()
+            await self._changed.until(lambda: self._tried >= wanted, FLUSH_TIMEOUT)
 
     async def incidents(self) -> list[Incident]:
         """Newest first: this run's, and those on disk if it answers in time."""
@@ -79,16 +79,18 @@ class Archive:
         return [by_id[name] for name in sorted(by_id, reverse=True)[: self._max_count]]
 
     async def run(self) -> None:
-        """Runs until it is cancelled."""
+        """Until cancelled."""
         while True:
-            await self._news.until(
+            await self._changed.until(
                 lambda: self._tried < self._changes, RETRY_AFTER if self._unsaved else None
             )
             changes, self._is_urgent = self._changes, False
             await self._write_unsaved()
             self._tried = changes
-            self._news.fire()
-            await self._news.until(lambda: self._is_urgent, RETRY_AFTER if self._is_failing else BATCH_WINDOW)
+            self._changed.fire()
+            await self._changed.until(
+                lambda: self._is_urgent, RETRY_AFTER if self._is_failing else BATCH_WINDOW
+            )
 
     async def _write_unsaved(self) -> None:
         for name in sorted(self._unsaved, reverse=True):

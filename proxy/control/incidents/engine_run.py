@@ -1,8 +1,8 @@
 """What the log and the exit of one run of an engine say about its end."""
 
-import signal
 from time import monotonic
 
+from proxy.control.supervise.process import SIGNAL_NAMES
 from proxy.diagnose.catalogue import Catalogue
 from proxy.diagnose.diagnosis import Diagnosis
 from proxy.diagnose.lines import HEADER
@@ -78,9 +78,8 @@ class EngineRun:
         code = self.exit_code
         if code is None or 0 <= code <= 128:
             return None
-        names = {number.value: number.name for number in signal.Signals}
         # Shells and Docker report a signal as 128 plus its number.
-        return names.get(-code, f"signal {-code}") if code < 0 else names.get(code - 128)
+        return SIGNAL_NAMES.get(-code, f"signal {-code}") if code < 0 else SIGNAL_NAMES.get(code - 128)
 
     @property
     def ended_on_purpose(self) -> bool:

@@ -38,8 +38,8 @@ async def dump_stacks(py_spy: str, pid: int) -> list[Stack]:
         pids = await asyncio.to_thread(_family, pid)
     except (psutil.Error, OSError):
         return []
-    dumps = await asyncio.gather(*(_dump(py_spy, member) for member in pids))
-    return [Stack(member, dump) for member, dump in zip(pids, dumps, strict=True)]
+    dumps = await asyncio.gather(*(_dump(py_spy, each) for each in pids))
+    return [Stack(each, dump) for each, dump in zip(pids, dumps, strict=True)]
 
 
 def _family(pid: int) -> list[int]:

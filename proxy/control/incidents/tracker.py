@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from time import monotonic
 
@@ -24,26 +25,20 @@ LAST_LINES_TIMEOUT, LONGEST_FETCH = 1.0, 20.0
 QUIET_PIPE, QUIET_SOURCE = 0.1, 0.5  # A file or a command lags more than a child's output.
 
 
+@dataclass(eq=False)
 class IncidentTracker:
     """Supervision's calls are `contained`: a bug in the records must not keep an engine from a restart."""
 
-    def __init__(
-        self,
-        backend: ManagedBackend,
-        catalogue: Catalogue,
-        archive: Archive,
-        redact: Callable[[str], str],
-        announce: Callable[[Incident], None],
-        pass_on_line: Callable[[str], None],
-    ) -> None:
-        self.recent = RecentIncidents(backend, archive.put)
-        self._backend = backend
-        self._catalogue = catalogue
-        self._archive = archive
-        self._redact = redact
-        self._announce = announce
-        self._pass_on_line = pass_on_line
-        self._run = EngineRun(catalogue)
+    _backend: ManagedBackend
+    _catalogue: Catalogue
+    _archive: Archive
+    _redact: Callable[[str], str]
+    _announce: Callable[[Incident], None]  # Called once the cause is settled.
+    _pass_on_line: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self.recent = RecentIncidents(self._backend, self._archive.put)
+        self._run = EngineRun(self._catalogue)
         self._incident: Incident | None = None  # Set once this run has ended.
         self._settling: asyncio.TimerHandle | None = None  # Set while its cause may still change.
         self._is_stopping = False  # An operator is having the engine stopped.

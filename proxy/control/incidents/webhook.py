@@ -1,7 +1,7 @@
 """Posts each incident to a URL. The URL is a secret, and errors quote it: only their types are logged."""
 
 import asyncio
-from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -10,7 +10,6 @@ from structlog.typing import FilteringBoundLogger
 
 from proxy.diagnose.incident import Incident
 from proxy.runtime.isolation import contained
-from proxy.runtime.notifier import Notifier
 
 TIMEOUT = 10.0
 PAUSES = (1.0, 5.0, 25.0)  # Before each retry.
@@ -26,29 +25,25 @@ class Webhook:
         self._url = url
         self._session = session
         self._log = log
-        self._waiting: deque[Incident] = deque()
-        self._news = Notifier()
+        self._waiting: asyncio.Queue[Incident] = asyncio.Queue(MAX_WAITING)
 
     def send(self, incident: Incident) -> None:
-        if self._url is None:
-            return
-        if len(self._waiting) >= MAX_WAITING:
+        if self._waiting.full():
             self._give_up(incident, "too many are waiting")
-            return
-        self._waiting.append(incident)
-        self._news.fire()
+        elif self._url is not None:
+            self._waiting.put_nowait(incident)
 
     async def flush(self) -> None:
-        await self._news.until(lambda: not self._waiting, FLUSH_TIMEOUT)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_TIMEOUT):
+                await self._waiting.join()
 
     async def run(self) -> None:
-        """Runs until it is cancelled."""
+        """Until cancelled."""
         while self._url is not None:
-            await self._news.until(lambda: self._waiting, None)
             with contained():
-                await self._deliver(self._url, self._waiting[0])
-            self._waiting.popleft()
-            self._news.fire()
+                await self._deliver(self._url, await self._waiting.get())
+            self._waiting.task_done()
 
     async def _deliver(self, url: str, incident: Incident) -> None:
         for pause in (*PAUSES, None):

@@ -33,27 +33,19 @@ class _KnownPod:
     driver: EvictionDriver | None = None
 
 
+@dataclass(eq=False)
 class Discovery:
-    def __init__(
-        self,
-        live: Live,
-        fleet: Fleet,
-        replicas: Replicas,
-        directory: Directory,
-        api: Api,
-        events: Events,
-        own_pod: str,
-        log: FilteringBoundLogger,
-    ) -> None:
+    _live: Live
+    _fleet: Fleet
+    _replicas: Replicas
+    _directory: Directory
+    _api: Api
+    _events: Events
+    _own_pod: str
+    _log: FilteringBoundLogger
+
+    def __post_init__(self) -> None:
         self.evictions: dict[str, int] = {outcome.value: 0 for outcome in Outcome}
-        self._live = live
-        self._fleet = fleet
-        self._replicas = replicas
-        self._directory = directory
-        self._api = api
-        self._events = events
-        self._own_pod = own_pod
-        self._log = log
         self._listed: dict[str, _KnownPod] = {}  # By the pod's uid.
         self._known: list[_KnownPod] = []  # Also those that are no longer listed, until they have left.
         self._unfit: set[str] = set()

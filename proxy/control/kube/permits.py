@@ -34,7 +34,7 @@ class _Claim:
     is_used: bool = False
     is_over: bool = False
     # Those who were there when it was granted, and so cannot be the pod's replacement.
-    elders: set[Backend] = field(default_factory=set)
+    peers: set[Backend] = field(default_factory=set)
     awaits_successor: bool = False
 
 
@@ -51,8 +51,8 @@ class ClusterPermits(KillPermits):
         self._settings = settings.kubernetes
         self._log = log
         self._claims: dict[Backend, _Claim] = {}
-        self._new_claims: list[_Claim] = []
-        self._news = Notifier()
+        self._new_claims: asyncio.Queue[_Claim] = asyncio.Queue()
+        self._claim_changed = Notifier()
         self._turn = asyncio.Lock()
 
     @property
@@ -63,12 +63,12 @@ class ClusterPermits(KillPermits):
         claim = self._claims.get(backend)
         if claim is None and (self._leases or self._has_room()):
             claim = self._claims[backend] = _Claim(backend, self._engine_of(backend), not self._leases)
-            self._new_claims.append(claim)
+            self._new_claims.put_nowait(claim)
         if claim is None:
             return False
         if claim.is_granted and not claim.is_used:
-            claim.is_used, claim.elders = True, set(self._fleet.backends)
-        self._news.fire()
+            claim.is_used, claim.peers = True, set(self._fleet.backends)
+        self._claim_changed.fire()
         return claim.is_granted
 
     def release(self, backend: Backend) -> None:
@@ -79,9 +79,7 @@ class ClusterPermits(KillPermits):
         """Until cancelled."""
         async with asyncio.TaskGroup() as group:
             while True:
-                await self._news.until(lambda: self._new_claims, None)
-                while self._new_claims:
-                    group.create_task(self._keep(self._new_claims.pop(0)))
+                group.create_task(self._keep(await self._new_claims.get()))
 
     async def close(self) -> None:
         """A Lease stays held if its engine's restart goes on without this Lifeline."""
@@ -101,9 +99,9 @@ class ClusterPermits(KillPermits):
         if self._leases:
             await self._acquire(claim, self._leases)
         deadline = monotonic() + self._settings.lease_duration
-        await self._news.until(lambda: claim.is_used or claim.is_over, USE_WITHIN)
+        await self._claim_changed.until(lambda: claim.is_used or claim.is_over, USE_WITHIN)
         if claim.is_used:
-            await self._news.until(lambda: claim.is_over, deadline - monotonic())
+            await self._claim_changed.until(lambda: claim.is_over, deadline - monotonic())
         self._end(claim)
         if self._leases:  # Even without `has_lease`: a write that timed out may have arrived.
             await self._give_back(claim, self._leases, deadline)
@@ -126,7 +124,7 @@ class ClusterPermits(KillPermits):
                 claim.is_granted = True
                 self.changed.fire()
                 return
-            await self._news.until(lambda: claim.is_over, RETRY_AFTER * random.uniform(0.5, 1))
+            await self._claim_changed.until(lambda: claim.is_over, RETRY_AFTER * random.uniform(0.5, 1))
 
     async def _give_back(self, claim: _Claim, leases: Leases, deadline: float) -> None:
         delay = RETRY_AFTER
@@ -146,7 +144,7 @@ class ClusterPermits(KillPermits):
         if not claim.is_over:
             claim.is_over = True
             del self._claims[claim.backend]
-            self._news.fire()
+            self._claim_changed.fire()
             self.changed.fire()
 
     def _engine_of(self, backend: Backend) -> str:
@@ -162,10 +160,10 @@ class ClusterPermits(KillPermits):
                 self._end(claim)
         elif change.new is State.READY and change.old is State.STARTING:
             waiting = [claim for claim in self._claims.values() if claim.is_used and claim.awaits_successor]
-            if relieved := next((claim for claim in waiting if backend not in claim.elders), None):
+            if relieved := next((claim for claim in waiting if backend not in claim.peers), None):
                 self._end(relieved)
             for claim in waiting:  # It replaces one pod only.
-                claim.elders.add(backend)
+                claim.peers.add(backend)
 
 
 def _is_local(backend: Backend) -> bool:

@@ -148,7 +148,7 @@ class EngineOutput:
             self._shown.flush()
 
 
-class LastWords:
+class LastLine:
     """The last line of a helper program, as the end of a message. Programs echo their arguments in errors."""
 
     def __init__(self, arguments: Iterable[str]) -> None:

@@ -18,6 +18,7 @@ from proxy.control.supervise.strays import MARK, kill_strays
 SPAWN_TIMEOUT = 30.0
 KILL_TIMEOUT = 30.0  # A process inside a GPU driver call can ignore even SIGKILL.
 LAST_OUTPUT_TIMEOUT = 1.0
+SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 _KEEPER = Path(__file__).parents[2] / "root" / "keeper.py"
 
 
@@ -34,8 +35,7 @@ def describe_exit(code: int | None) -> str:
         return "its keeper process was killed"
     if code >= 0:
         return f"it exited with code {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"it was killed by {names.get(-code, f'signal {-code}')}"
+    return f"it was killed by {SIGNAL_NAMES.get(-code, f'signal {-code}')}"
 
 
 class EngineProcess:
@@ -49,7 +49,7 @@ class EngineProcess:
         self.has_ended = False
         self._code: int | None = None
         self._keeper = keeper
-        self._news, self._orders = channel
+        self._answers, self._orders = channel
         self._pipe, self._output = output
         self._mark = secrets.token_hex(8)
 
@@ -68,7 +68,7 @@ class EngineProcess:
             answer: dict[str, Any] = {}
             with suppress(TimeoutError):
                 async with asyncio.timeout(SPAWN_TIMEOUT):
-                    answer = await process._read_news()
+                    answer = await process._read_answer()
             if "pid" not in answer:
                 failure = ShortageError if answer.get("shortage", True) else CannotStartError
                 raise failure(answer.get("error", "its keeper process did not answer"))
@@ -102,7 +102,7 @@ class EngineProcess:
     async def wait(self) -> int | None:
         """Waits for the command itself to end. Its code is negative for a signal, and None if it is lost."""
         if not self.has_ended:
-            self._code = (await self._read_news()).get("returncode")
+            self._code = (await self._read_answer()).get("returncode")
             self.has_ended = True
         return self._code
 
@@ -129,8 +129,8 @@ class EngineProcess:
             async with asyncio.timeout(timeout):
                 await self._keeper.wait()
 
-    async def _read_news(self) -> dict[str, Any]:
+    async def _read_answer(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(await self._news.readline()))
+            return dict(json.loads(await self._answers.readline()))
         except (OSError, ValueError):
             return {}

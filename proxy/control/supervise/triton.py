@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MARKER = ".lifeline"
-_MOST_NAMESAKES = 64
+_MAX_WITH_ONE_NAME = 64
 
 
 class TritonCache:
@@ -57,7 +57,7 @@ class TritonCache:
             return None
         self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._root.mkdir(mode=0o700, exist_ok=True)
-        for number in range(_MOST_NAMESAKES):
+        for number in range(_MAX_WITH_ONE_NAME):
             directory = self._root / (f"{self._name}+{number}" if number else self._name)
             with suppress(FileExistsError):
                 directory.mkdir(mode=0o700)

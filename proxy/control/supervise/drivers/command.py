@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from proxy.control.supervise.drivers.base import Driver, DriverError, Order
-from proxy.control.supervise.output import LastWords, LineReader, open_pipe
+from proxy.control.supervise.output import LastLine, LineReader, open_pipe
 from proxy.control.supervise.process import LAST_OUTPUT_TIMEOUT, describe_exit
 from proxy.engine.command_line import CommandLine
 
@@ -28,16 +28,16 @@ class CommandDriver(Driver):
     async def _restart(self, order: Order) -> bool:
         argv = [_fill(word, order) for word in self._command.argv]
         env = {name: _fill(value, order) for name, value in self._command.env.items()}
-        last_words = LastWords([*argv, *env.values()])
+        last_line = LastLine([*argv, *env.values()])
         try:
-            process, reader = await self._spawn(argv, env, last_words)
+            process, reader = await self._spawn(argv, env, last_line)
         except OSError as error:
             raise DriverError(f"cannot run {argv[0]}: {error.strerror}") from None
         try:
             async with asyncio.timeout(self._timeout):
                 code = await process.wait()
         except TimeoutError:
-            raise DriverError(f"{argv[0]} did not end in {self._timeout:g}s{last_words}") from None
+            raise DriverError(f"{argv[0]} did not end in {self._timeout:g}s{last_line}") from None
         finally:
             # What a finished command leaves running is spared: it may be the engine.
             if process.returncode is None:
@@ -47,15 +47,15 @@ class CommandDriver(Driver):
             with suppress(TimeoutError):
                 async with asyncio.timeout(LAST_OUTPUT_TIMEOUT):
                     await reader.ended.wait()
-            raise DriverError(f"{argv[0]} failed: {describe_exit(code)}{last_words}")
+            raise DriverError(f"{argv[0]} failed: {describe_exit(code)}{last_line}")
         return True
 
     async def _spawn(
-        self, argv: list[str], env: dict[str, str], last_words: LastWords
+        self, argv: list[str], env: dict[str, str], last_line: LastLine
     ) -> tuple[asyncio.subprocess.Process, LineReader]:
         # The pipe stays open until the next order: an engine that inherits it would die of a closed one.
         await self.close(0)
-        writing, self._pipe, reader = await open_pipe(last_words.take)
+        writing, self._pipe, reader = await open_pipe(last_line.take)
         try:
             process = await asyncio.create_subprocess_exec(
                 *argv,

@@ -81,7 +81,7 @@ class FileSource:
     async def follow(self) -> None:
         try:
             while True:
-                await self._read_news()
+                await self._read_more()
                 await asyncio.sleep(POLL_INTERVAL)
         except OSError as error:
             raise SourceError(f"{self._path}: {error.strerror}") from None
@@ -95,7 +95,7 @@ class FileSource:
             self._history = self._current.status, self._current.offset
         self._rotated = self._current = None
 
-    async def _read_news(self) -> None:
+    async def _read_more(self) -> None:
         if self._is_rewound:
             self._close()
             self._history, self._is_rewound = None, False
