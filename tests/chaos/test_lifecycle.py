@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from proxy.config import HealthSettings, RestartSettings
 from proxy.control.admin.actions import Actions
+from proxy.control.admin.shapes import DrainOrder
 from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.monitor import Monitor
 from proxy.control.supervise.permits import KillPermits
@@ -205,7 +206,7 @@ class Lifecycle(RuleBasedStateMachine):
         if replica.backend.drains:
             self.actions.undrain(replica)
         else:
-            self.actions.drain(replica, 1)
+            self.actions.drain(replica, DrainOrder(1))
 
     @act()
     def operator_pauses_or_unpauses(self, replica):

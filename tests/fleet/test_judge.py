@@ -4,7 +4,7 @@ import pytest
 
 from proxy.engine.metrics import EngineStats
 from proxy.policy.evidence import Canary, Health
-from proxy.policy.health import has_overslept, judge, last_progress_of_stall
+from proxy.policy.health import has_slept_too_long, judge, last_progress_of_stall
 from proxy.policy.state import IllegalMoveError, State, check_move
 from tests.fleet.world import METRICS, SETTINGS, Run, canary, health, serving, state_at
 
@@ -190,7 +190,7 @@ def test_a_sleeping_engine_is_spared_for_ever_but_its_requests_are_not_kept_for_
     evidence.record_stats(EngineStats(METRICS.counters, asleep=True), 3)
     evidence.record_stats(None, 4)
     assert state_at(10**6, evidence) is State.SLEEPING
-    assert [has_overslept(evidence, now, SETTINGS) for now in (1799, 1800)] == [False, True]
+    assert [has_slept_too_long(evidence, now, SETTINGS) for now in (1799, 1800)] == [False, True]
     health(evidence, Health.UNREACHABLE, 5, 6, 7)
     assert state_at(20, evidence, State.SLEEPING) is DEAD
 

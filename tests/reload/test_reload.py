@@ -372,30 +372,3 @@ async def test_engines_that_are_renamed_and_edited_at_once_are_replaced_in_turn(
         "backend joined",
         "backend ready",
     ] * 2
-
-
-async def test_an_unnamed_engine_is_left_running_when_its_place_in_the_list_changes(stage):
-    first, second = ({"command": children("--served-model-name", model)[0]["command"]} for model in "AB")
-    proxy = await stage.lifeline("serve", backends=[first, second], restart=QUICK, hold={"timeout": 0})
-    operator = Operator(proxy)
-    assert (await operator.reload(backends=[second]))["restart"] is None
-    await await_backends(proxy, "replica-1")
-    assert (await operator.reload(backends=[second, first]))["restart"] is None
-    await await_backends(proxy, "replica-0", "replica-1")
-    assert await proxy.history("replica-1") == ["ready"]
-
-
-async def test_a_drain_outlasts_the_replacement_of_its_backend(stage, tmp_path):
-    first, second = await stage.simulators(2)
-    proxy = await stage.serve(first)
-    operator = Operator(proxy)
-    await operator.post("/backends/backend-0/drain")
-    for backend in (
-        {"url": first.url, "logs": {"file": str(tmp_path / "engine.log")}},
-        {"url": first.url, "name": "gpu"},
-        {"url": second.url, "name": "gpu"},
-    ):
-        await operator.reload(backends=[backend])
-        assert (await operator.get(f"/backends/{backend.get('name', 'backend-0')}"))["drains"] == ["operator"]
-    await operator.reload(backends=[first.url])
-    await await_backends(proxy, "backend-0")

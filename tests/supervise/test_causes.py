@@ -115,15 +115,6 @@ async def test_hanging_ranks_are_killed_and_a_repeat_turns_prefix_caching_off(st
     assert (await engine_process(proxy)).environ()["CAUTION"] == "1"
 
 
-async def test_a_fallback_that_cannot_start_is_withdrawn(stage):
-    fallbacks = {"illegal_memory_access": {"after": 1, "args": ["--no-such-flag"]}}
-    proxy = await stage.run("--exit-delay", "0", restart={"fallbacks": fallbacks, "max_failed_starts": 1})
-    await proxy.fault("replica-0", "die")
-    await await_life(proxy, 2)
-    await proxy.await_output("is withdrawn")
-    assert "failed" not in await proxy.history("replica-0")
-
-
 def test_a_fallback_removes_flags_with_their_values():
     command = CommandLine(["vllm", "serve", "m", "--a_b", "--c", "-1", "--d=2", "--e", "3"], {})
     command = with_fallbacks(command, [FallbackSettings(remove_args="--a-b --c --d", args="--f 4")], None)

@@ -1,7 +1,6 @@
 """Engines that run elsewhere are restarted through a driver, once, and requests wait for them."""
 
 import asyncio
-from time import monotonic
 from urllib.parse import urlsplit
 
 import psutil
@@ -254,17 +253,3 @@ async def test_an_engine_that_stops_while_drained_gets_time_to_come_back(stage, 
 
     engine.child.kill()
     await eventually(lambda: len(hook.calls) == 2)
-
-
-async def test_an_engine_that_stays_down_after_its_drain_is_restarted_in_the_end(stage, hook):
-    engine = await stage.simulator()
-    backend = {"name": "gpu", "url": engine.url, "driver": {"webhook": hook.url}}
-    proxy = await stage.lifeline("serve", backends=[backend], health={"startup_timeout": 2}, restart=QUICK)
-    operator = Operator(proxy)
-    await operator.post("/backends/gpu/drain")
-    engine.child.kill()
-    await proxy.logged("the engine is not restarted while it is drained")
-    undrained_at = monotonic()
-    assert "lifeline restart gpu" in (await operator.post("/backends/gpu/undrain"))["detail"]
-    await eventually(lambda: hook.calls)
-    assert monotonic() - undrained_at >= 2

@@ -1,79 +1,131 @@
-"""What other parts of Lifeline can ask of a supervised backend, and read from it."""
+"""The supervisor and the monitor on a model of an engine, and on a clock that jumps."""
 
 import asyncio
-from contextlib import asynccontextmanager
 from unittest.mock import AsyncMock, Mock
 
-from proxy.config import HealthSettings, RestartSettings
+import pytest
+
+from proxy.config import HealthSettings, Live, RestartSettings, Settings
+from proxy.control.admin.actions import Actions
+from proxy.control.admin.shapes import DrainOrder
 from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.monitor import Monitor
-from proxy.control.supervise.drivers.base import Driver, DriverError
+from proxy.control.supervise.drivers.base import DriverError
 from proxy.control.supervise.permits import KillPermits
 from proxy.control.supervise.supervisor import Supervisor
 from proxy.diagnose.catalogue import load_catalogue
-from proxy.engine.client import EngineClient
 from proxy.policy.state import State
-from tests.harness.waiting import eventually
+from tests.chaos.model_engine import Condition, ModelClient, ModelEngine, Start
+from tests.chaos.virtual_time import VirtualLoop
 
 
-class Recorder(Driver):
-    name = "recorder"
+class Replica:
+    """`events` has each saved incident and each call of the driver."""
 
-    def __init__(self, events):
-        super().__init__()
-        self.events = events
+    def __init__(self, loop, *, is_child=False, launch_error=None, **settings):
+        self.loop, self.events, self.states, self.log = loop, [], [], Mock()
+        fleet, client = ManagedFleet(), ModelClient()
+        self.backend = backend = fleet.add("gpu", "http://gpu", supervised=is_child)
+        self.engine = client.engines[backend] = ModelEngine(
+            is_child=is_child, on_kill=Mock(), on_start=Mock()
+        )
+        restart = self.engine._restart
 
-    async def _restart(self, order):
-        self.events.append(f"restart: {order.reason}")
-        return True
+        async def record_restart(order):
+            self.events.append(f"restart: {order.reason}")
+            return await restart(order)
 
+        async def before_kill(_):
+            await asyncio.sleep(5)  # Long enough for probes to find the engine well, were they looking.
+            self.events.append("saved")
 
-@asynccontextmanager
-async def supervised(stage, *, is_child=False, launch_error=None, **settings):
-    fleet, events = ManagedFleet(), []
-    backend = fleet.add("gpu", (await stage.simulator()).url, supervised=is_child)
+        self.engine._restart = record_restart
+        incidents = Mock(before_kill=AsyncMock(side_effect=before_kill))
+        self.supervisor = Supervisor(
+            backend, self.engine, KillPermits(fleet, 1), incidents, RestartSettings(**settings), self.log
+        )
+        backend.subscribe(lambda change: self.states.append(change.new))
+        if launch_error is None:
+            loop.run_until_complete(self.supervisor.launch())
+        monitor = Monitor(backend, fleet, client, HealthSettings(), Mock())
+        self.tasks = [loop.create_task(job) for job in (self.supervisor.run(launch_error), monitor.run())]
+        self.await_state(State.READY)
 
-    async def before_kill(*_):
-        # Long enough for probes to find the engine well, were they looking.
-        await backend.changed.until(lambda: backend.state is not State.DEAD, 0.3)
-        events.append("saved")
+    def wait(self, seconds):
+        self.loop.run_until_complete(asyncio.sleep(seconds))
 
-    incidents, permits = Mock(before_kill=AsyncMock(side_effect=before_kill)), KillPermits(fleet, 1)
-    restart = RestartSettings(backoff=0.01, **settings)
-    supervisor = Supervisor(backend, Recorder(events), permits, incidents, restart, Mock())
-    monitor = Monitor(backend, fleet, EngineClient(stage.http), HealthSettings(interval=0.05), Mock())
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(job) for job in (supervisor.run(launch_error), monitor.run())]
-        await eventually(lambda: backend.state is State.READY)
-        yield backend, events
-        for task in tasks:
-            task.cancel()
+    def await_state(self, state):
+        self.loop.run_until_complete(self.backend.changed.until(lambda: self.backend.state is state, 100))
+        assert self.backend.state is state
 
-
-async def test_a_condemned_engine_is_restarted_although_it_answers(stage):
-    async with supervised(stage) as (backend, events):
-        assert backend.condemn("it leaks")
-        assert not backend.condemn("again")
-        await eventually(lambda: backend.state is State.READY)
-    assert events == ["saved", "restart: it leaks"]
-
-
-async def test_observe_mode_condemns_nothing(stage):
-    async with supervised(stage, mode="observe") as (backend, _):
-        assert not backend.condemn("it leaks")
-        assert backend.state is State.READY
+    def warnings(self):
+        return [call.args[0] for call in self.log.warning.mock_calls]
 
 
-async def test_a_fallback_in_force_shows_on_the_backend(stage):
-    fallbacks = {"segfault": {"args": "--enforce-eager"}}
-    async with supervised(stage, is_child=True, fallbacks=fallbacks) as (backend, _):
-        backend.set_diagnosis(load_catalogue().diagnose("segfault", was_serving=True))
-        for expected in ((), ("segfault",)):
-            backend.condemn("it crashed")
-            await eventually(lambda: backend.state is State.READY)
-            assert backend.fallbacks.in_force == expected
+@pytest.fixture
+def loop(monkeypatch):
+    loop = VirtualLoop()
+    loop.lend_clock(monkeypatch)
+    yield loop
+    for task in (tasks := asyncio.all_tasks(loop)):
+        task.cancel()
+    loop.run_until_complete(asyncio.wait(tasks))
+    loop.close()
 
 
-async def test_a_launch_that_met_a_shortage_is_soon_tried_again(stage):
-    async with supervised(stage, is_child=True, launch_error=DriverError("no free port")) as (_, events):
-        assert events == ["restart: no free port"]
+def test_a_condemned_engine_is_restarted_although_it_answers(loop):
+    replica = Replica(loop)
+    assert replica.backend.condemn("it leaks")
+    assert not replica.backend.condemn("again")
+    replica.await_state(State.READY)
+    assert replica.events == ["saved", "restart: it leaks"]
+
+
+def test_observe_mode_condemns_nothing(loop):
+    backend = Replica(loop, mode="observe").backend
+    assert not backend.condemn("it leaks")
+    assert backend.state is State.READY
+
+
+def test_a_fallback_in_force_shows_on_the_backend(loop):
+    replica = Replica(loop, is_child=True, fallbacks={"segfault": {"args": "--enforce-eager"}})
+    replica.backend.set_diagnosis(load_catalogue().diagnose("segfault", was_serving=True))
+    for expected in ((), ("segfault",)):
+        replica.backend.condemn("it crashed")
+        replica.await_state(State.READY)
+        assert replica.backend.fallbacks.in_force == expected
+
+
+def test_a_fallback_that_cannot_start_is_withdrawn(loop):
+    fallbacks = {"segfault": {"after": 1, "args": "--no-such-flag"}}
+    replica = Replica(loop, is_child=True, fallbacks=fallbacks, max_failed_starts=1)
+    backend, engine = replica.backend, replica.engine
+
+    def choose_start(_):
+        engine.next_start = Start.EXITS if backend.fallbacks.in_force else Start.SERVES
+
+    backend.subscribe(choose_start)
+    backend.set_diagnosis(load_catalogue().diagnose("segfault", was_serving=True))
+    backend.condemn("it crashed")
+    replica.await_state(State.READY)
+    assert any("is withdrawn" in warning for warning in replica.warnings())
+    assert State.FAILED not in replica.states
+
+
+def test_a_launch_that_met_a_shortage_is_soon_tried_again(loop):
+    replica = Replica(loop, is_child=True, launch_error=DriverError("no free port"))
+    assert replica.events == ["restart: no free port"]
+
+
+def test_an_engine_that_stays_down_after_its_drain_is_restarted_in_the_end(loop):
+    replica, settings = Replica(loop), Settings(health={"startup_timeout": 60})
+    actions = Actions(Live(settings), None, Mock(), None)
+    actions.drain(replica, DrainOrder())
+    replica.engine.become(Condition.GONE)
+    replica.wait(100)
+    assert replica.warnings() == ["the engine is not restarted while it is drained"]
+    assert "lifeline restart gpu" in actions.undrain(replica)
+    replica.wait(59)
+    assert replica.events == ["saved"]
+    replica.await_state(State.READY)
+    assert len(replica.events) == 2
