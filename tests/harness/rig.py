@@ -1,6 +1,7 @@
 import asyncio
 from collections import defaultdict
 
+from proxy.config import HealthSettings
 from tests.harness.cutter import Cutter
 from tests.harness.streams import hear
 
@@ -24,6 +25,8 @@ class Rig:
         self.engine = engines[0]
         for engine in engines if len(engines) > 1 else engines * 2:
             self.cutters.append(await Cutter(engine.url, self.stage.http, self.legs).start())
+        # These engines are up and stay up, so quick probes would only cost CPU in three processes.
+        settings["health"] = {"interval": HealthSettings().interval} | settings.get("health", {})
         self.proxy = await self.stage.serve(*self.cutters, **settings)
         return self
 
