@@ -1,23 +1,118 @@
-"""Answers with `choices`."""
+"""What chat and completions share, with the other routes that answer with `choices`."""
 
 import re
+from abc import abstractmethod
 
-from proxy.apis.codec import ABORTED, MARKED_FAILED, Codec, Document, Meaning, objects
+import msgspec
+from pydantic import BaseModel
+
+from proxy.apis import sse
+from proxy.apis.client_json import write_value
+from proxy.apis.codec import ABORTED, MARKED_FAILED, Codec, LegContext, Meaning, ResumableCodec, objects
+from proxy.apis.events import Channel, Delta, Event, Usage
 from proxy.apis.failures import Failure
+from proxy.apis.features import RUNNING_USAGE, Features
+from proxy.apis.http import Request
+from proxy.apis.parsed_request import AddedFields, Delivered, Document, ParsedRequest, Sampling
+
+# Each has had its effect on the first leg, and would have it again in a continuation.
+SPENT_FIELDS = dict.fromkeys(
+    ("echo", "truncate_prompt_tokens", "prompt_logprobs", "return_prompt_text"), msgspec.UNSET
+)
+_GRAMMAR_FIELDS = (
+    *("structured_outputs", "guided_json", "guided_regex"),
+    *("guided_choice", "guided_grammar", "structural_tag"),
+)
+# Each makes the answer depend on more than a prompt that Lifeline can write.
+_REPLAY_ONLY_FIELDS = ("use_beam_search", "prompt_embeds", "kv_transfer_params", "mm_payload", "suffix")
+# After a cut, Lifeline searches each token for the stop strings. With more bytes of them, it only replays.
+_LONGEST_STOP_FIELD = 4096
+_IDENTITY = ("id", "created", "model")
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids" *: *(?=\[ *\d)')
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ChoicesParams(Sampling):
+    n: int | None = None
+    best_of: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = None
+    return_token_ids: bool | None = None
+    include_reasoning: bool | None = None
+    echo: bool | None = None
+    continue_final_message: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+class ChoicesRequest(ParsedRequest):
+    params_type = ChoicesParams
+    params: ChoicesParams
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        params, fields = self.params, self._fields
+        has_endless_stops = len(fields.get("stop", b"")) > _LONGEST_STOP_FIELD
+        if not has_endless_stops and (stop := self.read("stop")):
+            stops = msgspec.convert([stop] if isinstance(stop, str) else stop, list[str])
+            self.stops = [each for each in stops if each]
+        self.keeps_stop = bool(params.include_stop_str_in_output)
+        # That field makes vLLM spell out the token that ends an answer, unless it skips special tokens.
+        self.may_show_last_token = params.skip_special_tokens is False or self.sets("stop_token_ids")
+        self.max_tokens, self.min_tokens = params.max_tokens, params.min_tokens or 0
+        form = self.read("response_format")
+        is_formatted = isinstance(form, dict) and form.get("type") not in (None, "text")
+        self.has_grammar = is_formatted or any(map(self.sets, fields.keys() & _GRAMMAR_FIELDS))
+        self.has_one_choice = (params.n or 1) == 1 and self._has_one_prompt()
+        needs_replay = has_endless_stops or any(map(self.sets, fields.keys() & _REPLAY_ONLY_FIELDS))
+        self.can_be_continued = self.has_one_choice and (params.best_of or 1) == 1 and not needs_replay
+
+    def text_is_safe(self, delivered: Delivered, engine: Features) -> bool:
+        return not self.sets("truncate_prompt_tokens")
+
+    def _has_one_prompt(self) -> bool:
+        return True
+
+    def _ask_for(self, engine: Features, *, ids: bool, usage: bool) -> AddedFields:
+        """Asks for ids and for running usage, unless the client has."""
+        ids &= not self.params.return_token_ids
+        fields: Document = {"return_token_ids": True} if ids else {}
+        if not (usage and engine.counts):
+            return AddedFields(fields, ids)
+        options = self.params.stream_options
+        final, running = (
+            (options.include_usage, options.continuous_usage_stats) if options else (False, False)
+        )
+        if engine.strict:  # There, both are on unless they are turned off.
+            final, running = final is not False, running is not False
+        if not (final and running):
+            fields["stream_options"] = write_value((self.read("stream_options") or {}) | RUNNING_USAGE)
+        return AddedFields(fields, ids, running_usage=not (final and running), final_usage=not final)
 
 
 class Choices(Codec):
-    """Chat, completions and the other routes that answer with `choices`."""
-
     streams = True
     has_end_event = True
-    _notable_event = re.compile(rb'"(?:error|abort|detail)"|\[DONE\]')
+    token_keys = (
+        *("text", "content", "reasoning", "reasoning_content", "arguments", "token_ids"),
+        *("completion_tokens", "reasoning_tokens", "total_tokens"),
+    )
+    unrecorded_keys = ("index", "token", "logprob", "bytes")
     _notable_body = _sign_of_abort = re.compile(rb'"finish_reason"\s*:\s*"(?:abort|error)"')
 
     def _read_payload(self, document: Document) -> Meaning | Failure:
-        if failure := self._read_answer(document):
-            return failure
         choices = objects(document.get("choices"))
+        for choice in choices:
+            if choice.get("finish_reason"):
+                return self._read_answer(document) or Meaning.FINISH
         return Meaning.PRELUDE if choices and all(map(_says_nothing, choices)) else Meaning.OUTPUT
 
     def _read_answer(self, document: Document) -> Failure | None:
@@ -27,11 +122,122 @@ class Choices(Codec):
         return MARKED_FAILED if "error" in reasons else None
 
 
+class ResumableChoices(Choices, ResumableCodec):
+    def decode(self, document: Document) -> Event:
+        event = Event([], document.get("model") or "", document.get("prompt_token_ids"))
+        for choice in document["choices"]:
+            parts, ids = self._read_parts(choice), choice.get("token_ids")
+            logprobs = choice.get("logprobs")
+            entries = len(logprobs.get("content") or logprobs.get("tokens") or ()) if logprobs else 0
+            event.deltas.append(
+                Delta(parts, choice.get("index", 0), ids, entries, choice.get("finish_reason"))
+            )
+            event.prompt_ids = event.prompt_ids or choice.get("prompt_token_ids")
+        if usage := document.get("usage"):
+            event.usage = Usage(usage.get("prompt_tokens"), usage.get("completion_tokens") or 0)
+        return event
+
+    def encode(self, event: Event, document: Document, leg: LegContext) -> bool:
+        if "identity" not in leg.notes:
+            leg.notes["identity"] = {name: document[name] for name in _IDENTITY if name in document}
+        if leg.is_resumed:
+            document.update(leg.notes["identity"])
+        for delta, choice in zip(event.deltas, document["choices"], strict=True):
+            if leg.is_resumed:
+                _write_tokens_and_finish(delta, choice)
+            if leg.added.ids or (leg.is_resumed and not delta.is_first):
+                _blank(choice, "prompt_token_ids")
+            self._write_choice(delta, choice, leg)
+        if leg.added.ids or leg.is_resumed:
+            _blank(document, "prompt_token_ids")
+        if leg.is_continued and document.get("usage"):
+            _write_usage(event.usage, document)
+        return self._remove_traces(event, document, leg)
+
+    def encode_end(self, usage: Usage | None, last: Document, leg: LegContext) -> bytes:
+        assert isinstance(leg.request, ChoicesRequest)
+        options, done = leg.request.params.stream_options, sse.encode_event(b"[DONE]")
+        if usage is None or not (options and options.include_usage):
+            return done
+        details = {"completion_tokens_details": {"reasoning_tokens": 0}} if usage.reasoning else {}
+        chunk = {**leg.notes["identity"], "object": last.get("object"), "choices": [], "usage": details}
+        _write_usage(usage, chunk)
+        return sse.encode_event(msgspec.json.encode(chunk)) + done
+
+    def shows_added_fields(self, data: bytes) -> bool:
+        return b'token_ids"' in data or b'"usage"' in data
+
+    def take_prompt_ids(self, event: bytes) -> tuple[bytes, bytes | None]:
+        found = _PROMPT_IDS.search(event)
+        end = event.find(b"]", found.end()) + 1 if found else 0
+        if not (found and end) or event.find(b"\n", found.end(), end) >= 0:
+            return event, None
+        return event[: found.end()] + b"null" + event[end:], event[found.end() : end]
+
+    @abstractmethod
+    def _read_parts(self, choice: Document) -> dict[Channel, str]: ...
+
+    @abstractmethod
+    def _write_choice(self, delta: Delta, choice: Document, leg: LegContext) -> None: ...
+
+    def _has_null_usage(self, leg: LegContext) -> bool:
+        """Whether the chunks of a stream without running usage have that key."""
+        return leg.engine.strict and not leg.added.final_usage
+
+    def _remove_traces(self, event: Event, chunk: Document, leg: LegContext) -> bool:
+        """Returns whether a stream without the added fields would hold this chunk at all."""
+        added = leg.added
+        if not chunk["choices"]:
+            return not added.final_usage
+        choice = chunk["choices"][0]
+        finish = choice.get("finish_reason")
+        is_wanted = finish and event.usage and event.usage.is_only_total and not added.final_usage
+        if added.running_usage and not is_wanted:
+            chunk["usage"] = None
+            if not self._has_null_usage(leg):
+                del chunk["usage"]
+        if finish and added.final_usage and leg.engine.fingerprint:
+            chunk["system_fingerprint"] = leg.engine.fingerprint  # Asking for usage moves it to that chunk.
+        if not added.ids:
+            return True
+        _blank(choice, "token_ids")
+        return choice.get("delta") != {} or bool(finish or choice.get("logprobs"))
+
+
 def _says_nothing(choice: Document) -> bool:
     delta = choice.get("delta")
-    if not isinstance(delta, dict) or any(value for key, value in delta.items() if key != "role"):
+    if not isinstance(delta, dict) or choice.get("token_ids") or choice.get("logprobs"):
         return False
-    return not (choice.get("finish_reason") or choice.get("token_ids") or choice.get("logprobs"))
+    return not any(value for key, value in delta.items() if key != "role")
+
+
+def _write_tokens_and_finish(delta: Delta, choice: Document) -> None:
+    if choice.get("token_ids"):
+        choice["token_ids"] = delta.token_ids
+    logprobs = choice.get("logprobs") or {}
+    if repeated := len(logprobs.get("content") or logprobs.get("tokens") or ()) - delta.logprobs:
+        choice["logprobs"] = {name: column and column[repeated:] for name, column in logprobs.items()}
+    if delta.finish or choice.get("finish_reason"):
+        choice["finish_reason"] = delta.finish
+    if delta.stop_string is not None:
+        choice["stop_reason"] = delta.stop_string
+
+
+def _write_usage(usage: Usage | None, chunk: Document) -> None:
+    if usage is None or usage.prompt is None:
+        del chunk["usage"]
+        return
+    counts, total = chunk["usage"], usage.prompt + usage.completion
+    counts.update(prompt_tokens=usage.prompt, total_tokens=total, completion_tokens=usage.completion)
+    if (details := counts.get("prompt_tokens_details")) and details.get("cached_tokens"):
+        details["cached_tokens"] = min(details["cached_tokens"], usage.prompt)
+    if (details := counts.get("completion_tokens_details")) and "reasoning_tokens" in details:
+        details["reasoning_tokens"] = usage.reasoning
+
+
+def _blank(holder: Document, key: str) -> None:
+    if key in holder:
+        holder[key] = None
 
 
 CHOICES = Choices()

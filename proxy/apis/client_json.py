@@ -14,6 +14,7 @@ from msgspec import Raw
 from proxy.apis.nesting import check_depth
 
 Shape = TypeVar("Shape")
+WORDS_FOR_TRUE = ("true", "t", "yes", "y", "on", "1")
 
 # Each is as long as what it hides, and is valid wherever that is, inside a string or outside.
 _MASKS = {b"NaN": b"0.0", b"Infinity": b"0.000000", rb"\ud": rb"\uc", rb"\uD": rb"\uc", b"\xed": b"\xec"}
@@ -63,10 +64,23 @@ def read_text(raw: Raw) -> str | None:
     return text.encode(errors="replace").decode() or None
 
 
+def is_true(raw: Raw) -> bool:
+    """As the engine's pydantic reads it."""
+    if (first := first_byte(raw)) in b"tfn[{":  # So is the empty one of a missing field.
+        return first == b"t"
+    value = read_value(raw)
+    return bool(value.lower() in WORDS_FOR_TRUE if isinstance(value, str) else value == 1)
+
+
 def write_value(value: Any, *, sort_keys: bool = False) -> Raw:
     """For what `read_value` gave. msgspec would make null of NaN, and refuse half a pair."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
     return Raw(text.encode(errors="backslashreplace"))
+
+
+def write_ids(ids: list[int]) -> Raw:
+    """As Python objects, ids take six times the memory, for as long as they are kept."""
+    return Raw(msgspec.json.encode(ids))
 
 
 def write_fields(fields: Mapping[str, Any]) -> bytes:

@@ -1,19 +1,23 @@
-"""Each API's way to open, end and fail an answer."""
+"""A codec holds all that is particular to one API: its requests, its events and its errors."""
 
 import re
+from abc import ABC, abstractmethod
 from enum import Enum, auto
 from typing import Any
 
 import msgspec
+from msgspec import Raw, Struct
 
-from proxy.apis import sse
+from proxy.apis import conversation, sse
+from proxy.apis.conversation import Conversation, Message
+from proxy.apis.events import Event, Usage
 from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
-
-Document = dict[str, Any]
+from proxy.apis.features import Features
+from proxy.apis.parsed_request import AddedFields, Document, ParsedRequest
 
 ABORTED = Failure(FailureKind.ABORTED, "the engine aborted the request")
-_REFUSED = Failure(FailureKind.REJECTED, "the engine refused the request")
 MARKED_FAILED = Failure(FailureKind.ERROR, "the answer is marked as failed")
+_REFUSED = Failure(FailureKind.REJECTED, "the engine refused the request")
 _OPENS_WITH_ERROR = re.compile(rb'\s*\{\s*"(?:error|detail|(?:object|type)"\s*:\s*"error)"')
 
 
@@ -21,23 +25,57 @@ class Meaning(Enum):
     COMMENT = auto()
     PRELUDE = auto()  # Sent before the model has said anything, so no reason to commit to this engine.
     OUTPUT = auto()
+    FINISH = auto()  # The last output of a choice.
     END = auto()
 
 
+class Outline(Struct):
+    """The few fields that Lifeline reads of every request."""
+
+    stream: Raw = Raw()
+    model: Raw = Raw()
+    prompt_cache_key: Raw = Raw()
+
+    def read_conversation(self) -> Conversation | None:
+        return None
+
+    def read_previous_response(self) -> str | None:
+        return None
+
+    def has_side_effects(self) -> bool:
+        return False
+
+
+class _PromptOutline(Outline):
+    messages: list[Message] | None = None
+    system: Raw = Raw()
+    prompt: Raw = Raw()
+
+    def read_conversation(self) -> Conversation | None:
+        if self.messages:
+            return conversation.of_messages(self.messages, self.system)
+        return conversation.of_prompt(self.prompt, self.system) if self.prompt else None
+
+
 class Codec:
-    """A route whose answers Lifeline knows nothing about, beyond vLLM's error shapes."""
+    """As it stands, for a route of which Lifeline knows nothing beyond vLLM's error shapes."""
 
     streams = False  # Whether `stream: true` is known to bring events.
     has_end_event = False
+    may_have_side_effects = False
     stores_answers = False  # Whether the engine keeps each answer, under the id that it opens with.
-    request_id_header: bytes | None = None  # Where its clients look for the id, beside x-request-id.
-    # Events and bodies that match none of these are plain output, and are not parsed.
-    _notable_event = re.compile(rb'"error"|"detail"|\[DONE\]')
-    _notable_body: re.Pattern[bytes] | None = None
+    request_id_header: str | None = None  # Where its clients look for the id, beside x-request-id.
+    outline: type[Outline] = Outline
+    prompt_outline: type[Outline] = _PromptOutline  # It also reads the conversation.
+    # For the fast route, the keys whose values change from token to token: text, ids and running counts.
+    # No such value may be able to mark an error or a finish.
+    token_keys: tuple[str, ...] = ("text", "content", "delta")
+    unrecorded_keys: tuple[str, ...] = ()  # These may change too in a stream that keeps no record.
+    _notable_body: re.Pattern[bytes] | None = None  # A body that does not match is not parsed.
     _sign_of_abort: re.Pattern[bytes] | None = None  # It needs no parsing to be sure.
 
-    def is_plain_output(self, events: bytes) -> bool:
-        return events[0] in b"de" and self._notable_event.search(events) is None
+    def for_request(self, outline: Outline) -> "Codec":
+        return self
 
     def read_event(self, data: bytes | None, document: Document | None) -> Meaning | Failure:
         """`document` is the event's data, if that is a JSON object."""
@@ -81,6 +119,47 @@ class Codec:
 
     def _read_answer(self, document: Document) -> Failure | None:
         return None
+
+
+class LegContext(Struct, frozen=True):
+    """What a codec may know of one engine's part of a stream."""
+
+    request: ParsedRequest
+    engine: Features
+    added: AddedFields
+    # The codec's own, such as the stream's id. A later leg gets them as of the client's last event.
+    notes: Document
+    is_resumed: bool  # The client has events of an earlier leg.
+    is_continued: bool  # It goes on from the cut, and is no replay.
+
+
+class ResumableCodec(Codec, ABC):
+    """For an API whose streams can be resumed. `routes.APIS` lists these."""
+
+    streams = True
+    has_end_event = True
+    path: str
+    request_type: type[ParsedRequest] = ParsedRequest
+
+    @abstractmethod
+    def decode(self, document: Document) -> Event:
+        """For an event of an unknown form it may raise whatever reading a dict does."""
+
+    @abstractmethod
+    def encode(self, event: Event, document: Document, leg: LegContext) -> bool:
+        """Writes the edited event back into its document. False if the client is not to get it."""
+
+    def encode_end(self, usage: Usage | None, last: Document, leg: LegContext) -> bytes:
+        """What follows the finish, when Lifeline has found a stop string. Only requests with `stops` do."""
+        raise NotImplementedError
+
+    def shows_added_fields(self, data: bytes) -> bool:
+        """If not, an event of a first leg keeps its bytes."""
+        return True
+
+    def take_prompt_ids(self, event: bytes) -> tuple[bytes, bytes | None]:
+        """The event without the prompt's ids, and those ids unparsed: there can be millions."""
+        return event, None
 
 
 class Embeddings(Codec):

@@ -34,6 +34,14 @@ class Failure:
     relayed: Relayed | None = None  # Set if a sidecar has judged it already.
 
 
+class MismatchError(Exception):
+    """A try to resume a stream does not fit what the client has. The message is Lifeline's own text."""
+
+    def __init__(self, detail: str, *, engine_refused: bool = False) -> None:
+        super().__init__(detail)
+        self.engine_refused = engine_refused  # Another engine might do better with the same method.
+
+
 _DEATHS = {
     "AsyncEngineDeadError": re.compile(
         r"Background loop (has errored already\.|is stopped\.|is not running\..*)"

@@ -5,18 +5,40 @@ import re
 import msgspec
 
 from proxy.apis import sse
-from proxy.apis.codec import ABORTED, Codec, Document, Meaning
+from proxy.apis.codec import ABORTED, LegContext, Meaning, ResumableCodec
+from proxy.apis.events import Delta, Event, Kind
 from proxy.apis.failures import Failure
+from proxy.apis.parsed_request import Document
+
+# The deltas that bring text: its kind, and its key.
+_TEXT_DELTAS = {
+    "text_delta": (Kind.TEXT, "text"),
+    "thinking_delta": (Kind.REASONING, "thinking"),
+    "input_json_delta": (Kind.CALL_ARGUMENTS, "partial_json"),
+}
 
 
-class Messages(Codec):
-    """Anthropic's Messages API."""
-
-    streams = True
-    has_end_event = True
-    request_id_header = b"request-id"
-    _notable_event = re.compile(rb'"(?:error|detail|message_delta|message_stop|ping)"')
+class Messages(ResumableCodec):
+    path = "/v1/messages"
+    request_id_header = "request-id"
+    token_keys = ("text", "thinking", "partial_json")
     _notable_body = re.compile(rb'"type"\s*:\s*"message"')
+
+    def decode(self, document: Document) -> Event:
+        name, index, delta = document["type"], document.get("index"), document.get("delta") or {}
+        if delta.get("type") in _TEXT_DELTAS:
+            kind, key = _TEXT_DELTAS[delta["type"]]
+            return Event([Delta({(kind, index): delta[key] or ""})])
+        block = document.get("content_block") or {}
+        kind = Kind.CALL_START if block.get("type") == "tool_use" else Kind.STRUCTURE
+        channel, traits = (kind, index, name, delta.get("type")), f"{block.get('type')} {block.get('name')};"
+        model = (document["message"].get("model") or "") if name == "message_start" else None
+        return Event([Delta({channel: traits})], model)
+
+    def encode(self, event: Event, document: Document, leg: LegContext) -> bool:
+        if leg.is_resumed and (delta := document.get("delta") or {}).get("type") in _TEXT_DELTAS:
+            [delta[_TEXT_DELTAS[delta["type"]][1]]] = event.deltas[0].parts.values()
+        return True
 
     def error_body(self, status: int, fields: Document) -> bytes:
         kinds = {

@@ -1,18 +1,71 @@
 """OpenAI's Responses API."""
 
 import re
+from typing import Any
 
 import msgspec
+from msgspec import Raw
 
-from proxy.apis import sse
-from proxy.apis.codec import ABORTED, MARKED_FAILED, Codec, Document, Meaning
-from proxy.apis.failures import Failure
+from proxy.apis import conversation, sse
+from proxy.apis.client_json import first_byte, is_true, read_text, split
+from proxy.apis.codec import ABORTED, MARKED_FAILED, Codec, LegContext, Meaning, Outline, ResumableCodec
+from proxy.apis.conversation import Conversation, Message
+from proxy.apis.events import Delta, Event, Kind
+from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.nesting import UNREADABLE
+from proxy.apis.parsed_request import Document, ParsedRequest
+
+_CLIENT_SIDE_TOOLS = ("function", "custom", "namespace")
+_INDEXES = ("output_index", "content_index", "summary_index")
+_LONGEST_ID = 512
+_MAY_BE_ABORTED = Failure(FailureKind.REJECTED, "an aborted response marked as completed")
+
+
+class _Tool(msgspec.Struct):
+    type: Any = None
+
+
+class _Outline(Outline):
+    background: Raw = Raw()
+    tools: Raw = Raw()
+    previous_response_id: Raw = Raw()
+
+    def read_previous_response(self) -> str | None:
+        return read_text(self.previous_response_id)
+
+    def has_side_effects(self) -> bool:
+        try:
+            tools = split(self.tools, list[_Tool]) if first_byte(self.tools) == b"[" else []
+        except msgspec.ValidationError:
+            return True
+        return is_true(self.background) or any(tool.type not in _CLIENT_SIDE_TOOLS for tool in tools)
+
+
+class _PromptOutline(_Outline):
+    input: Raw = Raw()
+    instructions: Raw = Raw()
+
+    def read_conversation(self) -> Conversation | None:
+        if first_byte(self.input) == b'"':
+            return conversation.of_messages([Message("user", content=self.input)], self.instructions)
+        try:
+            turns = split(self.input, list[Message])
+        except UNREADABLE:
+            return None
+        return conversation.of_messages(turns, self.instructions) if turns else None
+
+
+class ResponsesRequest(ParsedRequest):
+    def replay_changes(self, notes: Document) -> Document:
+        return {"request_id": notes.get("id")}  # The stored response must have the id that the client has.
 
 
 class StoredResponses(Codec):
     """Responses that live in the engine. Their client can cancel them, so `cancelled` is no failure."""
 
     streams = True
+    token_keys = ("delta", "sequence_number")
+    unrecorded_keys = ("token", "logprob", "bytes")
 
     def error_event(self, status: int, fields: Document, events_sent: bytes) -> bytes:
         numbers = re.findall(rb'"sequence_number":\s*(\d{1,15})', events_sent)
@@ -26,13 +79,59 @@ class StoredResponses(Codec):
         return sse.encode_event(msgspec.json.encode(event), "error")
 
 
-class Responses(StoredResponses):
-    """OpenAI's Responses API."""
-
-    has_end_event = True
-    stores_answers = True
-    _notable_event = re.compile(rb'"(?:error|detail|response\.(?:completed|incomplete|failed))"')
+class Responses(StoredResponses, ResumableCodec):
+    path = "/v1/responses"
+    request_type = ResponsesRequest
+    outline, prompt_outline = _Outline, _PromptOutline
+    may_have_side_effects = stores_answers = True
     _notable_body = re.compile(rb'"status"\s*:\s*"(?:cancelled|failed)"')
+
+    def for_request(self, outline: Outline) -> Codec:
+        return STORED_RESPONSES if isinstance(outline, _Outline) and is_true(outline.background) else self
+
+    def decode(self, document: Document) -> Event:
+        name, item, text = document["type"], document.get("item") or {}, document.get("delta")
+        if isinstance(text, str):
+            kind = (
+                Kind.REASONING
+                if "reasoning" in name
+                else Kind.CALL_ARGUMENTS
+                if "call" in name
+                else Kind.TEXT
+            )
+        else:
+            is_call = name == "response.output_item.added" and item.get("type") not in (
+                "message",
+                "reasoning",
+            )
+            kind, text = (
+                Kind.CALL_START if is_call else Kind.STRUCTURE,
+                f"{item.get('type')} {item.get('name')};",
+            )
+        event = Event([Delta({(kind, name, *map(document.get, _INDEXES)): text})])
+        if response := document.get("response"):
+            event.model = response.get("model") or ""
+            # Release 0.32 reports an abort this way too. Only a probe can tell.
+            event.doubt = _MAY_BE_ABORTED if response.get("status") == "completed" else None
+        return event
+
+    def encode(self, event: Event, document: Document, leg: LegContext) -> bool:
+        notes, item, response = leg.notes, document.get("item"), document.get("response") or {}
+        if document["type"] == "response.output_item.added":
+            _note_ids(document["output_index"], item or {}, notes)
+        for key in ("id", "created_at") if response else ():
+            if key in response:
+                response[key] = notes.setdefault(key, response[key])
+        if not leg.is_resumed:
+            return True
+        if isinstance(document.get("delta"), str):
+            [document["delta"]] = event.deltas[0].parts.values()
+        if "sequence_number" in document:
+            document["sequence_number"] = event.number
+        for holder in filter(None, (document, item, *response.get("output", ()))):
+            for key in holder.keys() & ("id", "item_id", "call_id"):
+                holder[key] = notes.get(f"alias {holder[key]}", holder[key])
+        return True
 
     def _read_payload(self, document: Document) -> Meaning | Failure:
         kind = str(document.get("type"))
@@ -53,6 +152,15 @@ class Responses(StoredResponses):
             } if read:
                 return ABORTED
         return {"cancelled": ABORTED, "failed": MARKED_FAILED}.get(str(document.get("status")))
+
+
+def _note_ids(index: int, item: Document, notes: Document) -> None:
+    """An item keeps the ids that the client got first. A later engine's become their aliases."""
+    for key in item.keys() & ("id", "call_id"):
+        if len(str(item[key])) > _LONGEST_ID:
+            raise ValueError("no id is this long")
+        if (first := notes.setdefault(f"{key} {index}", item[key])) != item[key]:
+            notes[f"alias {item[key]}"] = first
 
 
 RESPONSES = Responses()

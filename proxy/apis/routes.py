@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from urllib.parse import unquote
 
+from proxy.apis.chat import CHAT
 from proxy.apis.choices import CHOICES
 from proxy.apis.codec import EMBEDDINGS, OPAQUE, Codec
+from proxy.apis.completions import COMPLETIONS
 from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES, STORED_RESPONSES
 
@@ -38,6 +40,7 @@ class Route:
         return self.queues and not self.label.startswith("/v1/")
 
 
+APIS = (CHAT, COMPLETIONS, MESSAGES, RESPONSES)  # Those whose streams can be resumed.
 MODELS = Route("/v1/models", queues=False)
 REALTIME = Route("/v1/realtime")
 # These four are not forwarded.
@@ -46,13 +49,10 @@ REDIRECT = Route("other", queues=False, needs_key=False)
 _ROUTES = (
     MODELS,
     REALTIME,
-    Route("/v1/chat/completions", CHOICES, Task.GENERATE),
+    *(Route(api.path, api, Task.GENERATE) for api in APIS),
     Route("/v1/chat/completions/batch", CHOICES, Task.GENERATE),
-    Route("/v1/completions", CHOICES, Task.GENERATE),
-    Route("/v1/messages", MESSAGES, Task.GENERATE),
     Route("/v1/messages/count_tokens", MESSAGES),
     Route("/v1/messages/render", MESSAGES),
-    Route("/v1/responses", RESPONSES, Task.GENERATE),
     Route("/v1/embeddings", EMBEDDINGS, Task.EMBED),
     *(
         Route(path, CHOICES, Task.OTHER)

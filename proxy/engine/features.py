@@ -2,38 +2,23 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from proxy.apis import sse
 from proxy.apis.choices import CHOICES
 from proxy.apis.failures import EngineError, Failure, FailureKind, parse_object
+from proxy.apis.features import RUNNING_USAGE, Features
 from proxy.engine.client import UNAUTHORIZED, Reply
 
 Question = Callable[[str, dict[str, Any] | None], Awaitable[Reply]]
 
-RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 _STREAMED = {"stream": True, "stream_options": RUNNING_USAGE, "return_token_ids": True, "temperature": 0}
 _IMPOSSIBLE = {"min_tokens": 2**30}
 _SOME_IDS = [100]  # In every vocabulary.
 _NAMED_LIMIT = re.compile(r"less than or equal to max_tokens=(\d{1,10})\b")
 _FINGERPRINT = re.compile(rb'"system_fingerprint": ?"([ !#-[\]-~]{1,200})"')
 _PROBE_PROMPT = 16  # More tokens than the prompt "ping" can have.
-
-
-@dataclass(frozen=True, slots=True)
-class Features:
-    strict: bool = False  # It refuses fields that it does not know, as releases before 0.6.4 do.
-    counts: bool = False  # `continuous_usage_stats`
-    returns_ids: bool = False  # `return_token_ids`
-    chat_takes_ids: bool = False  # `kv_transfer_params.prompt_token_ids`
-    reasons: bool = False  # It is known to have a reasoning parser.
-    fingerprint: str | None = None
-    context: int | None = None
-    # The server's own limits on an answer, each of which would start over at a cut.
-    max_new_tokens: int | None = None
-    chat_default_limit: int | None = None
-    completions_null_limit: int | None = None  # For `max_tokens: null`, which newer releases read as 16.
 
 
 class UndecidedError(Exception):

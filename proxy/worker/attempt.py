@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.http import Answer, RawHeaders, header_value
-from proxy.apis.responses import RESPONSES
 from proxy.config import Live
 from proxy.link.lease import Lease
 from proxy.worker.call import Call
@@ -91,7 +90,7 @@ class Attempt:
         self._met_stale_connection = False
         self._write: Callable[[bytes], None] | None = None  # Set at its first output.
         self._is_watched = bool(slot.permit or trial)  # These wait for its first events.
-        self._opening = b"" if call.request.route.codec is RESPONSES else None  # Until it has shown its id.
+        self._opening = b"" if call.request.route.codec.stores_answers else None  # Until it has shown its id.
 
     @property
     def age(self) -> float:

@@ -8,18 +8,19 @@ from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
+from proxy.apis.features import Features
 from proxy.engine.client import EngineClient, NoReplyError, Reply
-from proxy.engine.features import LENIENT, Features, UndecidedError, discover
+from proxy.engine.features import LENIENT, UndecidedError, discover
 from proxy.link.backend import Backend, Change
 from proxy.link.per_backend import PerBackend
 from proxy.policy.state import UP, State
 
-QUESTION_TIMEOUT = 120.0  # The first request of an engine may have to compile.
+REQUEST_TIMEOUT = 120.0  # The first request of an engine may have to compile.
 PAUSE_AFTER_FAILURE = 1.0
 
 
 @dataclass(slots=True)
-class _Lesson:
+class _Entry:
     features: Features | None = None
     guess: Features | None = None
     task: asyncio.Task[None] | None = None
@@ -32,7 +33,7 @@ class FeatureCache:
         self._eager = eager  # Whether to ask before a stream needs the answer.
         self._client = client
         self._log = log
-        self._lessons = PerBackend(_Lesson)
+        self._entries = PerBackend(_Entry)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def on_change(self, change: Change) -> None:
@@ -43,30 +44,30 @@ class FeatureCache:
             self._begin(backend, backend.authorization)
 
     def known(self, backend: Backend) -> Features | None:
-        lesson = self._lessons[backend]
-        return lesson.features or lesson.guess
+        entry = self._entries[backend]
+        return entry.features or entry.guess
 
-    async def features(self, backend: Backend, authorization: str | None, patience: float) -> Features | None:
-        """Waits until the asking has taken `patience` seconds.
+    async def get(self, backend: Backend, authorization: str | None, wait: float) -> Features | None:
+        """Waits until the asking has taken `wait` seconds.
 
         An engine whose key Lifeline does not hold is asked with that of the client who needs the answer.
         """
-        lesson = self._lessons[backend]
+        entry = self._entries[backend]
         for _ in range(2):  # The asking under way may lack the key.
-            if lesson.features is not None or lesson is not self._lessons[backend]:
+            if entry.features is not None or entry is not self._entries[backend]:
                 break
             is_own = self._begin(backend, authorization)
-            time_left = lesson.began_at + patience - monotonic()
-            if lesson.task is not None and time_left > 0:
-                await asyncio.wait([lesson.task], timeout=time_left)
+            time_left = entry.began_at + wait - monotonic()
+            if entry.task is not None and time_left > 0:
+                await asyncio.wait([entry.task], timeout=time_left)
             if is_own:
                 break
-        return lesson.features or lesson.guess
+        return entry.features or entry.guess
 
     def forget(self, backend: Backend) -> None:
-        lesson = self._lessons.pop(backend)
-        if lesson is not None and lesson.task is not None:
-            lesson.task.cancel()
+        entry = self._entries.pop(backend)
+        if entry is not None and entry.task is not None:
+            entry.task.cancel()
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -74,26 +75,26 @@ class FeatureCache:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _begin(self, backend: Backend, authorization: str | None) -> bool:
-        lesson = self._lessons[backend]
-        if lesson.features is not None or lesson.task is not None or monotonic() < lesson.not_before:
+        entry = self._entries[backend]
+        if entry.features is not None or entry.task is not None or monotonic() < entry.not_before:
             return False
-        lesson.began_at = monotonic()
-        lesson.task = asyncio.create_task(self._learn(backend, lesson, authorization))
-        self._tasks.add(lesson.task)
-        lesson.task.add_done_callback(self._tasks.discard)
+        entry.began_at = monotonic()
+        entry.task = asyncio.create_task(self._discover(backend, entry, authorization))
+        self._tasks.add(entry.task)
+        entry.task.add_done_callback(self._tasks.discard)
         return True
 
-    async def _learn(self, backend: Backend, lesson: _Lesson, authorization: str | None) -> None:
+    async def _discover(self, backend: Backend, entry: _Entry, authorization: str | None) -> None:
         def note_lenience() -> None:
-            lesson.guess = LENIENT
+            entry.guess = LENIENT
 
         ask = partial(self._ask, backend, authorization)
         try:
-            lesson.features = features = await discover(ask, note_lenience)
+            entry.features = features = await discover(ask, note_lenience)
         except (UndecidedError, NoReplyError) as error:
             # A client with a wrong key must not make the next one wait.
             if not (isinstance(error, UndecidedError) and error.wants_key):
-                lesson.not_before = monotonic() + PAUSE_AFTER_FAILURE
+                entry.not_before = monotonic() + PAUSE_AFTER_FAILURE
         else:
             self._log.info(
                 "engine features learned",
@@ -103,11 +104,11 @@ class FeatureCache:
                 running_usage=features.counts,
             )
         finally:
-            lesson.task = None
+            entry.task = None
 
     async def _ask(
         self, backend: Backend, authorization: str | None, path: str, body: dict[str, Any] | None
     ) -> Reply:
         if path == "/is_sleeping" and backend.sidecar:
             return Reply(404, b"")  # It would log a refusal, and it sends a sleeping engine nothing.
-        return await self._client.ask_as(authorization, backend, path, QUESTION_TIMEOUT, body)
+        return await self._client.ask_as(authorization, backend, path, REQUEST_TIMEOUT, body)

@@ -9,6 +9,7 @@ from proxy.apis.codec import OPAQUE, Meaning
 from proxy.apis.failures import FailureKind as Kind
 from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES, STORED_RESPONSES
+from tests.resume.token_relay import relay_after_tokens
 
 DEATHS = [
     "Background loop has errored already.",
@@ -44,7 +45,7 @@ def read_event(document, codec=CHOICES):
     data = json.dumps(document).encode()
     meaning = codec.read_event(data, document)
     if not isinstance(meaning, Meaning):
-        assert not codec.is_plain_output(b"data: %s\n\n" % data)
+        assert relay_after_tokens(codec, b"data: %s\n\n" % data).failure == meaning
     return getattr(meaning, "kind", meaning)
 
 

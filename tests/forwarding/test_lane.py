@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-from proxy.worker.stream.ask import Api
 from tests.forwarding.raw_http import chunk, connect, request
 from tests.forwarding.scripted import DONE, STREAM_HEAD
 from tests.harness.streams import COMPLETIONS
@@ -13,7 +12,7 @@ BODY = json.dumps({"prompt": "a", "stream": True, "return_token_ids": True}).enc
 
 
 def token(number):
-    return event(Api.COMPLETIONS, "text", f" w{number}".ljust(100, "."), [number])
+    return event(COMPLETIONS, "text", f" w{number}".ljust(100, "."), [number])
 
 
 async def open_stream(engine, client, version="1.1"):

@@ -13,11 +13,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.apis import sse
 from proxy.apis.choices import CHOICES
-from proxy.apis.codec import EMBEDDINGS, OPAQUE, Meaning
-from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
+from proxy.apis.codec import EMBEDDINGS, OPAQUE
+from proxy.apis.failures import EngineError, FailureKind, judge_error, parse_object
 from proxy.apis.http import ResponseParser
 from proxy.apis.messages import MESSAGES
 from proxy.apis.responses import RESPONSES, STORED_RESPONSES
+from proxy.apis.routes import Route
 from proxy.control.supervise.output import LineSplitter
 from proxy.diagnose.files import UnreadableLog, read_lines
 from proxy.diagnose.lines import printable
@@ -25,13 +26,11 @@ from proxy.diagnose.phases import read_progress
 from proxy.diagnose.reader import LogReader
 from proxy.engine.metrics import merge, parse_stats
 from proxy.runtime.logs import redact
-from proxy.worker.stream.ask import Api
-from proxy.worker.stream.choices_leg import ChoicesLeg
 from tests.diagnose.logs import ANSWER, ILLEGAL, READY, catalogue, fatal, logged
 from tests.forwarding.raw_http import chunk
-from tests.forwarding.scripted import STREAM_HEAD
-from tests.resume.token_relay import ParsingLeg, relay
+from tests.harness.streams import CHAT
 from tests.resume.token_relay import event as token_event
+from tests.resume.token_relay import follow
 
 CODECS = (OPAQUE, CHOICES, EMBEDDINGS, MESSAGES, RESPONSES, STORED_RESPONSES)
 _OWN_WORDS = re.compile(r"[A-Za-z ,_]{1,50}(-?\d+)?")
@@ -63,12 +62,11 @@ def events(data):
     if b"\r" not in data:
         assert _as_a_client_reads(sse.encode_event(data, "name")) == [data], "an encoded event reads back"
     for codec in CODECS:
-        for event, payload in zip(split, found, strict=True):
-            meaning = codec.read_event(payload, parse_object(payload or b""))
-            if codec.is_plain_output(event) and b"\\u00" not in event:  # No engine escapes ASCII letters.
-                assert not isinstance(meaning, Failure), "the shortcut hides no failure"
-                is_stray = codec in (MESSAGES, RESPONSES) and b"[DONE]" in event  # They have their own ends.
-                assert meaning is not Meaning.END or is_stray, "the shortcut hides no end"
+        # Each event comes twice, so that it could take the fast route if it were let.
+        twice = [event for event in split for _ in range(2)]
+        fast, slow = (follow("/", route=Route("/", codec), parses_all=each) for each in (False, True))
+        assert fast.feed(*twice).result() == slow.feed(*twice).result(), "the fast route hides no failure"
+        assert fast.relay.is_complete == slow.relay.is_complete, "and no end"
 
 
 def _as_a_client_reads(stream):
@@ -106,17 +104,16 @@ def tokens(data):
     """Each line is a token's text, or a whole event if it is long. Lifeline asked for the ids."""
     reads = []
     for line in [b"Hi", b" there", *data.split(b"\r")]:
-        token = token_event(Api.CHAT, "content", "?", [7]).replace(b"?", line) if len(line) < 100 else line
+        token = token_event(CHAT, "content", "?", [7]).replace(b"?", line) if len(line) < 100 else line
         reads += pieces_of(chunk(token)) if line.startswith(b"~") else [chunk(token)]
-    fast, slow = (relay(kind, Api.CHAT, {}, reads).result() for kind in (ChoicesLeg, ParsingLeg))
-    if fast[1].why_lost is None:  # A run finds bytes that are not UTF-8 only at its end.
-        assert fast[1:] == slow[1:], "a run records what parsing would"
-        assert _documents(fast[0]) == _documents(slow[0]), "and the client reads the same"
+    fast, slow = (follow(CHAT, parses_all=each).feed_http(reads) for each in (False, True))
+    if fast.record.why_lost is None:  # A run finds bytes that are not UTF-8 only at its end.
+        assert fast.result()[1:] == slow.result()[1:], "a run records what parsing would"
+        assert _documents(fast.wire) == _documents(slow.wire), "and the client reads the same"
 
 
 def _documents(wire):
-    stream = ResponseParser(bodyless=False).feed(STREAM_HEAD + wire)
-    return [parse_object(each) or each for each in _as_a_client_reads(stream)]
+    return [parse_object(each) or each for each in _as_a_client_reads(wire)]
 
 
 def errors(data):

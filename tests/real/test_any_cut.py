@@ -6,6 +6,7 @@ import pytest_asyncio
 from tests.harness.streams import CHAT, COMPLETIONS, hear
 from tests.real.engines import deploy
 from tests.resume.asks import RUNNING_USAGE, USAGE
+from tests.resume.test_fast_route import PATHS, assert_most_events_are_fast
 from tests.resume.test_no_trace import FINAL_USAGE_ONLY, NO_USAGE, plain
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -28,6 +29,12 @@ async def test_added_fields_leave_no_trace(stage, vllm, rig):
         for request in (CHAT, vllm.chat(STORY, **fields)), (COMPLETIONS, completion(vllm, "Once", **fields)):
             direct = await hear(stage.http, rig.engine, *request)
             assert plain(await hear(stage.http, vllm.proxy, *request)) == plain(direct)
+
+
+async def test_tokens_take_the_fast_route(stage, vllm):
+    # An old release gives no ids, so a stream that keeps a record of it is parsed.
+    paths, modes = (PATHS, ["auto", "off"]) if vllm.is_current else ([CHAT, COMPLETIONS], ["off"])
+    await assert_most_events_are_fast(stage.http, vllm.proxy, vllm.model, paths, modes)
 
 
 async def test_plain_answers(vllm, rig):

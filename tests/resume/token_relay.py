@@ -1,87 +1,132 @@
-"""An engine's bytes through the real parser, relay and leg, without sockets."""
+"""An engine's bytes through the real HTTP parser and stream code, without sockets or an event loop."""
 
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 
-from proxy.apis.choices import CHOICES
+from proxy.apis.features import Features
+from proxy.apis.http import Request, ResponseParser
+from proxy.apis.intent import read_intent
+from proxy.apis.routes import Route, RouteTable
 from proxy.config import Settings
-from proxy.worker.response.buffers import Buffers, Share
-from proxy.worker.stream.ask import Api, Ask
-from proxy.worker.stream.choices_leg import ChoicesLeg, Plan
-from proxy.worker.stream.extras import Extras
-from proxy.worker.stream.leg import Terms
-from proxy.worker.stream.methods import BEST, Mode
-from proxy.worker.stream.record import Record
-from proxy.worker.stream.relay import Relay
-from proxy.worker.upstream import Connection, Request
+from proxy.engine.client import Reply
+from proxy.worker.stream import Streams
 from tests.forwarding.scripted import STREAM_HEAD
+from tests.harness.streams import CHAT, COMPLETIONS, MESSAGES
 
-SETTINGS = Settings()
-
-
-class ParsingLeg(ChoicesLeg):
-    def _begin_run(self, *_):
-        pass
-
-    def lighten(self, events):
-        return events
+SETTINGS, ROUTES = Settings(), RouteTable()
+CURRENT = Features(counts=True, returns_ids=True, chat_takes_ids=True)
 
 
-def event(api, field, text, ids, *, prompt=None, finish=None, ascii_only=False):
-    said = {"delta": {field: text}} if api is Api.CHAT else {"text": text}
-    choice = {"index": 0, **said, "logprobs": None, "finish_reason": finish, "token_ids": ids}
-    chunk = {"id": "c-1", "created": 1, "model": 'm"text":"', "choices": [choice]}
-    chunk |= {"prompt_token_ids": prompt} if prompt else {}
-    return b"data: %s\n\n" % json.dumps(chunk, separators=(",", ":"), ensure_ascii=ascii_only).encode()
+def compact(document, **options):
+    return json.dumps(document, **{"separators": (",", ":"), "ensure_ascii": False} | options)
 
 
-class Receiver:
-    """It does what an attempt does. `wire` has what the client gets."""
+def document_of(path, field, text, ids, *, prompt=None, finish=None, number=0):
+    """One token's event, as vLLM 0.32 writes it."""
+    if path in (CHAT, COMPLETIONS):
+        said = {"delta": {field: text}} if path == CHAT else {"text": text}
+        choice = {"index": 0, **said, "logprobs": None, "finish_reason": finish, "token_ids": ids}
+        chunk = {"id": "c-%1", "created": 1, "model": 'm"text":"', "choices": [choice]}
+        return chunk | ({"prompt_token_ids": prompt} if prompt else {})
+    if path == MESSAGES:
+        key = "thinking" if field == "reasoning" else "text"
+        return {"type": "content_block_delta", "delta": {"type": f"{key}_delta", key: text}, "index": 0}
+    name = "response.reasoning_text.delta" if field == "reasoning" else "response.output_text.delta"
+    place = {"item_id": "msg_1", "logprobs": [], "output_index": 0, "sequence_number": number}
+    return {"content_index": 0, "delta": text, **place, "type": name}
 
-    def __init__(self, kind, api, fields):
-        ask = Ask(api, Request("POST", b"/", b"", json.dumps(fields).encode()))
-        self.record, self.wire = Record(), []
-        self.parsed = 0
-        self.is_broken = False
-        terms = Terms(self.record, Mode.AUTO, 1 << 22, 1 << 22, lambda _: None)
-        self.leg = kind(ask, terms, Plan(lambda: None, BEST, Extras.choose(ask, BEST)))
-        share = Share(Buffers(SimpleNamespace(settings=SETTINGS)), lambda: None)
-        self.relay = Relay(CHOICES, self.leg, share, 1 << 22)
 
-    def on_head(self, status, headers):
-        pass
+def encode(document, dump=compact, newline="\n"):
+    name = f"event: {document['type']}{newline}" if "type" in document else ""
+    return f"{name}data: {dump(document)}{newline}{newline}".encode()
 
-    def on_body(self, data):
-        if not self.relay.is_over:
-            run = self.leg.run
-            if sent := self.relay.feed(data):
-                self.wire.append(sent)
-            self.parsed += run is None or run is not self.leg.run
-        if self.relay.is_over:
-            self.leg.end_run()
 
-    def on_break(self, detail, *, stale):
-        self.is_broken = True
+def event(path, field, text, ids, **fields):
+    return encode(document_of(path, field, text, ids, **fields))
 
-    def on_end(self, *, by_close):
-        pass
 
-    def on_crash(self, error):
-        raise error
+def finish(coroutine):
+    """For one that never waits."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value
+    raise AssertionError("it waits")
+
+
+class Followed:
+    """One client's stream. It stands in for the request, its attempts, and the engine's tokenizer."""
+
+    def __init__(self, path, fields=None, *, mode=None, route=None, engine=CURRENT, parses_all=False):
+        body = json.dumps({"stream": True, **(fields or {})}).encode()
+        self.route, self.resume_mode = route or ROUTES.match(path), mode
+        self.intent = read_intent(self.route, "", body)
+        self.wire, self.resumes, self.is_broken = b"", [], False
+        self.spelled = ""  # What /detokenize says.
+        self._engine, self._parses_all = engine, parses_all
+        streams = Streams(SimpleNamespace(settings=SETTINGS), self, self, self)
+        memory = SimpleNamespace(may_record=lambda: True, set_kept=lambda _: None)
+        request = Request("POST", path.encode(), b"", body)
+        self.stream = streams.follow(self, request, memory, lambda *told: self.resumes.append(told[:2]))
+
+    def next_leg(self):
+        """Returns the body of its request."""
+        self.relay = finish(self.stream.next_leg("backend", has_begun=bool(self.wire)))
+        if self._parses_all:
+            self.relay.leg.learn_shape = lambda event: None
+            self.relay.leg.take_prompt_ids = lambda event: event
+        return json.loads(self.relay.build_request().body)
+
+    def feed(self, *reads):
+        """The engine sends these, and no more."""
+        for data in reads:
+            if not self.relay.is_over:
+                self.wire += self.relay.feed(data)
+        self.relay.close()
+        return self
+
+    def feed_http(self, reads):
+        parser = ResponseParser(bodyless=False)
+        bodies = [parser.feed(data) for data in (STREAM_HEAD, *reads) if not parser.malformed]
+        self.is_broken = parser.malformed
+        return self.feed(*filter(None, bodies))
+
+    @property
+    def record(self):
+        return self.stream._record
 
     def result(self):
-        self.leg.end_run()
-        return b"".join(self.wire), replace(self.record, sent_at=None), self.relay.failure, self.is_broken
+        """All that must not depend on the route that an event takes."""
+        kept = None
+        if record := getattr(self.stream, "_record", None):
+            prompt = json.loads(record.prompt_ids or b"null"), record.prompt_tokens
+            kept = record.transcripts, prompt, record.notes, record.size, record.events, record.why_lost
+        return self.wire, kept, self.relay.events, self.relay.failure, self.is_broken
+
+    def totals(self, name, description, label, counts):
+        self.counts = counts
+
+    def authorization_for(self, backend):
+        return None
+
+    async def get(self, backend, authorization, wait):
+        return self._engine
+
+    async def ask_as(self, authorization, backend, path, timeout, body):
+        assert path == "/detokenize"
+        return Reply(200, json.dumps({"prompt": self.spelled}).encode())
 
 
-def relay(kind, api, fields, reads):
-    receiver = Receiver(kind, api, fields)
-    connection = Connection(SimpleNamespace(prefix=b"", authority=b"engine"))
-    connection.connection_made(
-        SimpleNamespace(writelines=lambda _: None, abort=lambda: None, get_write_buffer_size=lambda: 1)
-    )
-    connection.start(Request("POST", b"/", b"", b""), receiver)
-    for data in (STREAM_HEAD, *reads):
-        connection.data_received(data)
-    return receiver
+def follow(path, fields=None, **options):
+    """With its first leg begun."""
+    followed = Followed(path, fields, **options)
+    followed.next_leg()
+    return followed
+
+
+def relay_after_tokens(codec, last):
+    """A relay that keeps no record, and whose fast route is open when it gets this event."""
+    followed = follow("/", route=Route("/", codec))
+    followed.feed(*[encode({"text": "a", "delta": "a"})] * 2, last)
+    assert followed.counts["fast"]
+    return followed.relay

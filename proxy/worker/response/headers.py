@@ -3,7 +3,6 @@
 from multidict import CIMultiDict
 
 from proxy.apis.http import RawHeaders, end_to_end, header_text, without_address
-from proxy.apis.messages import MESSAGES
 from proxy.worker.history import History
 from proxy.worker.request import ClientRequest
 
@@ -14,8 +13,8 @@ def answer_headers(given: RawHeaders, request: ClientRequest, history: History) 
     """`given` are the engine's, or those of an answer of Lifeline's own."""
     out = CIMultiDict([(n.decode(), header_text(value)) for n, value in end_to_end(given, _SET_BY_LIFELINE)])
     out["x-request-id"], out["x-lifeline-attempts"] = request.id, str(history.attempts)
-    if request.route.codec is MESSAGES:
-        out["request-id"] = request.id
+    if name := request.route.codec.request_id_header:
+        out[name] = request.id
     if (backend := history.backend) is not None:
         out["x-lifeline-backend"] = backend.name
         if "location" in out:

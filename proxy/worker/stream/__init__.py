@@ -1,4 +1,8 @@
-"""Makes one stream for the client out of the streams of several engines. Each engine's part is a leg."""
+"""Makes one stream for the client out of the streams of several engines. Each engine's part is a leg.
+
+`stream` plans each leg. `relay` takes the engine's bytes, and hands each event that it has to parse to `leg`,
+which writes it to a `transcript` and says when the client gets it. Only the codecs know one API from another.
+"""
 
 from proxy.worker.stream.methods import Method, Mode
 from proxy.worker.stream.relay import Relay

@@ -1,196 +1,276 @@
-"""One engine's part of a stream. It decides what the client gets of each event, and when."""
+"""One engine's part of a stream. It decides what the client gets of each parsed event, and when."""
 
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import monotonic
 
 import msgspec
 
 from proxy.apis import sse
-from proxy.apis.codec import Document, Meaning
-from proxy.apis.failures import Failure
+from proxy.apis.codec import Codec, LegContext, Meaning, ResumableCodec
+from proxy.apis.events import CALL_KINDS, TEXTLESS_KINDS, TOOL_CALLS, Delta, Event
+from proxy.apis.failures import Failure, FailureKind, MismatchError
 from proxy.apis.http import Request
-from proxy.worker.stream.held import HeldEvents
-from proxy.worker.stream.methods import Method, Mode
+from proxy.apis.parsed_request import Document
+from proxy.worker.stream.methods import Method, Mode, safe_methods
 from proxy.worker.stream.record import Record
-from proxy.worker.stream.token_run import TokenRun
-from proxy.worker.stream.transcript import Cursor, Key, MismatchError, whole
+from proxy.worker.stream.rewriter import ContinuationRewriter
+from proxy.worker.stream.shape import Shape
+from proxy.worker.stream.transcript import TranscriptWriter
+from proxy.worker.stream.withheld import WithheldEvents
 
-# Some streams never hold text, only ids or log-probabilities.
-MAX_TEXTLESS = 32
+MAX_TEXTLESS = 32  # Some streams never hold text, only ids or log-probabilities.
+LONGEST_RUN = 512  # In tokens.
+_RUN_BYTES = LONGEST_RUN * 256  # What a run may hold before its record hears of it.
+_CUT_CALL = Failure(FailureKind.REJECTED, "a tool call ends inside its arguments")
+_UNKNOWN_FORM = (LookupError, TypeError, AttributeError, ValueError, OverflowError)
 
 
 class Leg:
-    """Keeps no record. It only holds back what comes before the first real output."""
+    """Keeps no record. It only withholds what comes before the first real output."""
 
     method: Method | None = None  # How it takes up an earlier leg, if it does.
-    run: TokenRun | None = None  # It may take the next event in place of `take`.
-    may_record = True  # False while all records together take too much memory.
 
-    def __init__(self, build_request: Callable[[], Request]) -> None:
+    def __init__(self, codec: Codec, build_request: Callable[[], Request]) -> None:
+        self.codec = codec
         self.build_request = build_request  # A rewritten body is not worth keeping.
+        self.withheld = WithheldEvents()
         self.has_output = False
+        self.fast_room = LONGEST_RUN  # How many tokens may pass unparsed, in events like the latest.
         self.ending: bytes | None = None  # Set when Lifeline ends the answer ahead of the engine.
         self.doubt: Failure | None = None  # The answer claims to be whole, but may be cut short.
-        self._held = HeldEvents()
-
-    @property
-    def passes_output_unread(self) -> bool:
-        return self.has_output
-
-    @property
-    def held_size(self) -> int:
-        return self._held.size
 
     @property
     def memory(self) -> int:
-        return self._held.memory
+        return self.withheld.memory
+
+    @property
+    def withholds_output(self) -> bool:
+        return False
+
+    def take_prompt_ids(self, event: bytes) -> bytes:
+        """Takes out of one of the first events what need not be parsed."""
+        return event
 
     def take(self, event: bytes, data: bytes, document: Document | None, meaning: Meaning) -> bytes:
         """Returns what the client is to get now. Raises MismatchError."""
         if meaning is Meaning.PRELUDE and not self.has_output:
-            self._held.add(event)
+            self.withheld.add(event)
             return b""
         return self.release() + event
 
     def release(self) -> bytes:
         self.has_output = True
-        return self._held.drain()
+        return self.withheld.drain()
 
-    def lighten(self, events: bytes) -> bytes:
-        """Takes out of the first events what need not be parsed."""
-        return events
+    def learn_shape(self, event: bytes) -> Shape | None:
+        """Of the event that it has just taken."""
+        return Shape.learn(event, event, self.codec.token_keys + self.codec.unrecorded_keys)
 
-    def end_run(self) -> None:
-        """Brings the record up to date. It is called before `take`, and when the leg is over."""
-
-
-@dataclass(frozen=True, slots=True)
-class Terms:
-    """What all legs of a stream share."""
-
-    record: Record
-    mode: Mode
-    max_kept: int
-    max_held: int  # As the events will be sent.
-    on_first_output: Callable[["RecordingLeg"], None]
+    def record_run(self, merged: bytes, events: int, sent_at: float) -> None:
+        """The client got this many events by the fast route. `merged` says what they said."""
 
 
-class RecordingLeg(Leg, ABC):
+class RecordingLeg(Leg):
     """Records what it sends. Events wait until one brings text, so that a cut falls where text ends."""
+
+    codec: ResumableCodec
 
     def __init__(
         self,
+        codec: ResumableCodec,
         build_request: Callable[[], Request],
-        terms: Terms,
-        method: Method | None,
-        behind: dict[Key, int] | None = None,
+        record: Record,
+        context: LegContext,
+        mode: Mode,
+        on_first_output: Callable[[Method | None], None],
+        method: Method | None = None,
+        rewriter: ContinuationRewriter | None = None,
     ) -> None:
-        super().__init__(build_request)
+        super().__init__(codec, build_request)
         self.method = method
-        self._terms = terms
-        self._record = record = terms.record
-        self._text = Cursor(record.text, whole(record.text) if behind is None else behind, ordered=True)
-        self._size_before = record.size
-        self._rewrites = method is not None
-        self._holds_to_the_end = False
-        self._is_due = False  # Set by an event that the client should not have to wait for.
-        self._textless = 0
-        self._max_textless: float = MAX_TEXTLESS
-
-    @property
-    def passes_output_unread(self) -> bool:
-        return self._record.why_lost is not None and not self._rewrites and self.has_output
+        self._record = record
+        self._context = context
+        self._request = request = context.request
+        self._mode = mode
+        self._on_first_output = on_first_output
+        self._rewriter = rewriter
+        cut = rewriter.cut if rewriter else None
+        self._writers = {choice: TranscriptWriter(each, cut) for choice, each in record.transcripts.items()}
+        self._behind = {choice for choice, writer in self._writers.items() if writer.is_behind}
+        self._uncommitted: set[TranscriptWriter] = set()
+        self._size, self._events = record.size, record.events  # With what is withheld.
+        self._latest, self._latest_sent = Event([]), b""
+        self._textless = 0  # Events since the last release.
+        self._has_new_text = False
+        self._withholds_to_the_end = False
+        # Some parsers show nothing until a call is whole.
+        self._max_textless = math.inf if request.offers_tools and mode is not Mode.LIVE else MAX_TEXTLESS
+        has_ids = context.engine.returns_ids and self._writers[0].follows_all_ids
+        self._waits_out_spaces = request.may_lose_spaces(has_ids=has_ids)
 
     @property
     def memory(self) -> int:
         record = self._record
-        if record.why_lost is not None:
-            return self._held.memory
-        return self._held.memory + self._size_before + self._added() + len(record.prompt_ids or b"")
+        return self.withheld.memory + (0 if record.why_lost else self._size + len(record.prompt_ids or b""))
 
     @property
-    def holds_output(self) -> bool:
-        return bool(self._text.staged())
+    def withholds_output(self) -> bool:
+        return any(writer.withheld.text_channels for writer in self._uncommitted)
+
+    def take_prompt_ids(self, event: bytes) -> bytes:
+        if self.method is None and self._context.added.ids and not self._record.knows_prompt:
+            event, ids = self.codec.take_prompt_ids(event)
+            self._record.note_prompt(ids)
+        return event
 
     def take(self, event: bytes, data: bytes, document: Document | None, meaning: Meaning) -> bytes:
-        self._is_due, original = False, event
+        self.fast_room, self._has_new_text = 0, False
         if document is not None:
-            event = self._rewrite(event, data, document)
+            event = self._edit(event, data, document)
         elif meaning is not Meaning.END:
             self._lose_track()
-        kept = self._size_before + self._added() + self._held.memory
-        if kept > self._terms.max_kept and not self._text.is_behind:
-            self._record.why_lost = "It had grown past resume.max_kept."
-        elif self._held.size > self._terms.max_held and not self._text.is_behind:
-            self._record.why_lost = "Its held part had grown past half of limits.max_answer_buffer."
-        elif not self.may_record and not self._text.is_behind:
-            self._record.why_lost = "Lifeline had no room left for its record (limits.max_total_answers)."
-        if meaning is Meaning.END:
-            if self._text.is_behind:
-                raise MismatchError("the new answer ends before what the client has")
-            if self.doubt is None:
-                return self.release() + event
-        elif self._record.why_lost is not None:
-            return self.release() + event
-        elif not self._holds_to_the_end and not self._text.is_behind:
-            self._textless += bool(event)
-            if self._is_due and document is not None:
-                self._begin_run(original, event, document, self._terms.max_kept - kept)
-            if self._is_due or self._textless > self._max_textless:
-                return self.release() + event
-        self._held.add(event)
-        return b""
+        if not self._behind:
+            self._record.check_room(self._size + self.withheld.memory, self.withheld.size)
+        elif meaning is Meaning.END:
+            raise MismatchError("the new answer ends before what the client has")
+        self._textless += bool(event) and not self._behind
+        if not (self.doubt is None if meaning is Meaning.END else self._may_release()):
+            self.withheld.add(event)
+            return b""
+        ready = self.release() + event
+        if self._has_new_text:
+            self._latest_sent, self.fast_room = event, self._find_fast_room()
+        return ready
 
     def release(self) -> bytes:
         if not self.has_output:
-            self.has_output = True
-            self._terms.on_first_output(self)
-        self._textless = 0
-        self._commit()
-        record = self._record
-        record.sent_at, record.size = monotonic(), self._size_before + self._added()
-        if record.why_lost is not None:
-            record.lose(record.why_lost)
-        return self._held.drain()
+            self._on_first_output(self.method)
+        self._commit(monotonic())
+        return super().release()
 
-    @abstractmethod
-    def _splice(self, document: Document) -> bool:
-        """Stages an event and edits it in place. Returns whether the client is to get it."""
+    def learn_shape(self, event: bytes) -> Shape | None:
+        shape = Shape.learn(event, self._latest_sent, self.codec.token_keys)
+        return (
+            shape if shape and shape.can_be_merged(has_ids=bool(self._latest.deltas[0].token_ids)) else None
+        )
 
-    def _begin_run(self, event: bytes, sent: bytes, document: Document, spare_bytes: int) -> None:
-        """`event` is about to go out as `sent`."""
+    def record_run(self, merged: bytes, events: int, sent_at: float) -> None:
+        self._events += events - 1
+        try:
+            self._splice(msgspec.json.decode(sse.data_of(merged) or b""))
+        except _UNKNOWN_FORM:  # Such as text that is not UTF-8.
+            self._lose_track()
+        self._commit(sent_at)
 
-    def _added(self) -> int:
-        return self._text.added
-
-    def _commit(self) -> None:
-        self._text.commit()
-
-    def _new_text(self, key: Key, text: str) -> str:
-        data = text.encode()
-        new = self._text.advance(key, data)
-        return text if new is data else new.decode()
-
-    def _hold_tool_call(self) -> None:
-        self._holds_to_the_end |= self._terms.mode is not Mode.LIVE
-
-    def _rewrite(self, event: bytes, data: bytes, document: Document) -> bytes:
+    def _edit(self, event: bytes, data: bytes, document: Document) -> bytes:
+        """What the client is to get for it."""
         try:
             if not self._splice(document):
                 return b""
-        except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
+        except _UNKNOWN_FORM:
             self._lose_track()
             return event
-        has_traces = self._rewrites and (b'token_ids"' in data or b'"usage"' in data)
-        if self.method is None and not has_traces:
+        if self.method is None and not (self._context.added.fields and self.codec.shows_added_fields(data)):
             return event
-        rewritten = msgspec.json.encode(document)
+        edited = msgspec.json.encode(document)
         before, found, after = event.partition(data)
-        return before + rewritten + after if found else sse.encode_event(rewritten)
+        return before + edited + after if found else sse.encode_event(edited)
+
+    def _splice(self, document: Document) -> bool:
+        """Records an event, and edits it to follow the client's last. Returns whether it is to be sent."""
+        record, rewriter = self._record, self._rewriter
+        event = self._latest = (
+            rewriter.decode(self.codec, document) if rewriter else self.codec.decode(document)
+        )
+        if event.model != record.model and event.model is not None:
+            if self.method is not None:
+                raise MismatchError("the engine serves another model", engine_refused=True)
+            record.note_model(event.model)
+        if not rewriter and event.deltas and self._request.has_one_choice and not record.knows_prompt:
+            ids = msgspec.json.encode(event.prompt_ids) if event.prompt_ids else None
+            record.note_prompt(ids, event.usage.prompt if event.usage else None)
+        is_new = not event.deltas
+        for delta in event.deltas:
+            is_new |= self._add(delta, event)
+        if rewriter:
+            whole = self._writers[0].withheld
+            rewriter.add_up_usage(event, whole)
+            if rewriter.has_found_stop:
+                self.ending = self.codec.encode_end(rewriter.final_usage(whole), document, self._context)
+        self.doubt, event.number = event.doubt or self.doubt, self._events
+        is_sent = self.codec.encode(event, document, self._context) and (is_new or self.method is None)
+        self._events += is_sent
+        return is_sent
+
+    def _add(self, delta: Delta, event: Event) -> bool:
+        """Cuts a delta down to what is new to the client. Returns whether anything is."""
+        request, withholds_calls = self._request, self._mode is not Mode.LIVE
+        if (writer := self._writers.get(delta.choice)) is None:
+            writer = self._writers[delta.choice] = TranscriptWriter(self._record.add_choice(delta.choice))
+        self._uncommitted.add(writer)
+        writer.count(delta, event.usage)
+        if self._rewriter:
+            self._rewriter.rewrite(delta, writer.withheld.tokens)
+        self._size += writer.add(delta)
+        if self._behind and not writer.is_behind:
+            self._behind.discard(delta.choice)
+        is_new = bool(delta.finish or delta.logprobs or (delta.token_ids and not self._context.added.ids))
+        for channel, text in delta.parts.items():
+            self._withholds_to_the_end |= withholds_calls and channel[0] in CALL_KINDS
+            is_new |= bool(text)
+            if text and channel[0] not in TEXTLESS_KINDS:
+                self._has_new_text |= not (self._waits_out_spaces and text.isspace())
+        if not request.has_one_choice:
+            self._has_new_text |= bool(delta.finish)
+        elif delta.finish or (writer.withheld.tokens or 0) >= (request.max_tokens or math.inf):
+            # No request can ask for zero tokens, so until the end a death rewinds to before the last one.
+            self._withholds_to_the_end = True
+        if (
+            delta.finish == TOOL_CALLS
+            and withholds_calls
+            and not self._record.why_lost
+            and writer.has_cut_call()
+        ):
+            self.doubt = _CUT_CALL  # Release 0.20 reports an abort this way.
+        return is_new
+
+    def _may_release(self) -> bool:
+        if self._record.why_lost is not None:
+            return True
+        if self._withholds_to_the_end or self._behind:
+            return False
+        if not (self._has_new_text or self._textless > self._max_textless):
+            return False
+        if self._mode is Mode.HOLD:
+            delivered = self._record.delivered(self._writers[0].withheld)
+            self._withholds_to_the_end = not safe_methods(self._request, delivered, self._context.engine)
+        return not self._withholds_to_the_end
+
+    def _find_fast_room(self) -> int:
+        """There is none unless the latest event held one text and its ids, and the next needs no decision."""
+        request, writer, [delta, *others] = self._request, self._writers[0], self._latest.deltas
+        if others or len(delta.parts) > 1 or delta.logprobs or delta.finish or not request.has_one_choice:
+            return 0
+        if self._waits_out_spaces or writer.repeats_tokens or (self._rewriter and not self._rewriter.is_done):
+            return 0
+        if not self._record.has_room_for(self._size + _RUN_BYTES):
+            return 0
+        if (tokens := writer.withheld.tokens) is None:
+            return LONGEST_RUN
+        # The token that reaches the limit is withheld, and only ids show which that is.
+        left = request.max_tokens - tokens - 1 if request.max_tokens else LONGEST_RUN
+        return min(left, LONGEST_RUN) if delta.token_ids else 0
+
+    def _commit(self, sent_at: float) -> None:
+        for writer in self._uncommitted:
+            writer.commit(keeps_text=self._record.why_lost is None)
+        self._uncommitted.clear()
+        self._textless = 0
+        self._record.note_sent(self._size, self._events, self._context.notes, sent_at)
 
     def _lose_track(self) -> None:
         if self.method is not None and not self.has_output:
             raise MismatchError("the new stream has an unknown form", engine_refused=True)
-        self._record.why_lost = "It held an event of an unknown form."
+        self._has_new_text = False
+        self._record.lose("It held an event of an unknown form.")

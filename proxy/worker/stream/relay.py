@@ -1,44 +1,47 @@
-"""Turns one engine's bytes into the client's: whole events only, and when their leg lets them go. No I/O."""
+"""Turns one engine's bytes into the client's: whole events only, and when their leg lets them go. No I/O.
 
-from typing import Protocol
+An event takes one of two routes. If it has the shape of the last one that was parsed, it takes the fast one,
+and is passed on at once. Any other is parsed. A run of fast events is recorded later, as if it were one.
+"""
+
+from collections.abc import Callable, Sequence
+from time import monotonic
 
 from proxy.apis import sse
-from proxy.apis.codec import Codec, Meaning
-from proxy.apis.failures import Failure, FailureKind, parse_object
+from proxy.apis.codec import Meaning
+from proxy.apis.failures import Failure, FailureKind, MismatchError, parse_object
 from proxy.apis.http import Request
 from proxy.worker.stream.leg import Leg
-from proxy.worker.stream.methods import Method
-from proxy.worker.stream.transcript import MismatchError
+from proxy.worker.stream.shape import Shape
 
 COUNT_EVERY = 8 * 1024  # Bytes from an engine. Counting each token would add to its cost.
+_COMMA = ord(",")
 _UNFIT = Failure(FailureKind.ERROR, "the answer does not fit what the client has")
 
 
-class Memory(Protocol):
-    """A request's part of the bound on all that is kept of answers."""
-
-    def may_record(self) -> bool: ...
-    def set_kept(self, size: int) -> None: ...
-
-
 class Relay:
-    def __init__(self, codec: Codec, leg: Leg, memory: Memory, limit: int) -> None:
+    def __init__(self, leg: Leg, set_kept: Callable[[int], None], limit: int, counts: dict[str, int]) -> None:
+        self.leg = leg
+        self.method = leg.method
         self.events = 0  # Those that show the engine's progress.
         self.is_complete = False  # The end of the answer has been let go.
         self.failure: Failure | None = None
         self.mismatch: MismatchError | None = None
-        self.leg = leg
-        self._codec = codec
-        self._memory = memory
+        self._set_kept = set_kept
         self._limit = limit
+        self._counts = counts  # Of all streams' events, by route.
         self._framer = sse.EventFramer()
+        self._is_inside_event = False
         self._rejection = bytearray()
         self._uncounted = COUNT_EVERY
-
-    @property
-    def method(self) -> Method | None:
-        """How it takes up an earlier leg, if it does."""
-        return self.leg.method
+        # The run of fast events.
+        self._shape: Shape | None = None
+        self._room = 0  # In tokens.
+        self._text, self._ids = bytearray(), bytearray()
+        self._last: Sequence[bytes] = ()
+        self._sent_at = 0.0
+        self._events_before = 0
+        self._misses = 0  # Events since the last run that could have begun one.
 
     @property
     def has_output(self) -> bool:
@@ -64,45 +67,38 @@ class Relay:
     def build_request(self) -> Request:
         return self.leg.build_request()
 
-    def feed(self, data: bytes) -> bytes:
-        """Returns what the client is to get now. `is_over` implies `failure` or `is_complete`."""
-        leg = self.leg
-        if leg.run is not None and (token := leg.run.take(data)) is not None:
-            self.events += 1
-            return token
-        self._uncounted += len(data)
-        is_due = self._uncounted >= COUNT_EVERY or leg.run is not None  # A run's tokens pass unseen.
-        if is_due:
-            leg.may_record = self._memory.may_record()
-        ready = self._framer.feed(data)
-        if ready:
-            if leg.passes_output_unread and not self.failure and self._codec.is_plain_output(ready):
+    def feed(self, data: bytes, is_one_event: bool = False) -> bytes:
+        """Returns what the client is to get now. `is_over` implies `failure` or `is_complete`.
+
+        Most reads are one fast event. A call would add a tenth to the cost of that, so it is all done here.
+        """
+        shape = self._shape
+        if shape is not None and (is_one_event or not self._is_inside_event) and (found := shape.match(data)):
+            pieces = found.groups()
+            ids = pieces[shape.ids_at]
+            room = self._room - (ids.count(b",") + 1 if _COMMA in ids else 1)
+            if room >= 0 and pieces[::2] == shape.fixed:
+                self._room, self._last, self._sent_at = room, pieces, monotonic()
+                self._text += pieces[shape.text_at]
+                self._ids += ids
                 self.events += 1
-            else:
-                ready = self._read(ready)
-        if partial := self._framer.buffered:
-            leg.end_run()  # The next bytes do not begin an event.
-        unread = partial + len(self._rejection)
-        if unread + leg.held_size > self._limit:
-            self.failure = Failure(FailureKind.ERROR, "events kept back outgrew limits.max_answer_buffer")
-        if is_due:
-            self._uncounted = COUNT_EVERY if unread else 0  # The end of an event frees all of it.
-            self._memory.set_kept(unread + leg.memory)
-        return ready
+                self._counts["fast"] += 1
+                return data if shape.template is None else shape.template % shape.pick(pieces)
+        return self._parse(data) if is_one_event else self._feed_each_event(data)
 
     def end(self) -> bytes:
         """The engine ended the body in good order, which need not mean that the answer is whole."""
         ready = b""
-        if self._framer.buffered:
+        if self._is_inside_event:
             last = self._framer.feed(b"\n\n")
             data = sse.data_of(last)
             if data == b"[DONE]" or parse_object(data or b"") is not None:
-                ready = self._read(last)
+                ready = self._parse(last)
             elif data and not self.is_complete:
                 self.failure = self.failure or Failure(FailureKind.CUT, "the stream ended inside an event")
         if self.failure or self.is_complete:
             return ready
-        if self._codec.has_end_event:
+        if self.leg.codec.has_end_event:
             self.failure = Failure(FailureKind.CUT, "the stream ended without its last event")
             return ready
         self.is_complete = True
@@ -114,44 +110,71 @@ class Relay:
 
     def close(self) -> None:
         """The engine will say no more. It brings the record up to date, and may be called again."""
-        self.leg.end_run()
+        self._end_run()
 
-    def _read(self, events: bytes) -> bytes:
+    def _feed_each_event(self, data: bytes) -> bytes:
+        self._uncounted += len(data)
+        is_due = self._uncounted >= COUNT_EVERY or self._shape is not None  # Fast events went uncounted.
         ready = []
-        try:
-            for event in sse.split_events(events if self.leg.has_output else self.leg.lighten(events)):
-                ready.append(self._read_event(event))
-                if self.is_over:
-                    break
-        except MismatchError as error:
-            self.failure, self.mismatch = _UNFIT, error
+        for event in sse.split_events(self._framer.feed(data)):
+            ready.append(self.feed(event, True))
+            if self._shape is None and self.is_over:
+                break
+        partial = self._framer.buffered
+        self._is_inside_event, unread = partial > 0, partial + len(self._rejection)
+        if unread + self.leg.withheld.size > self._limit:
+            self.failure = Failure(FailureKind.ERROR, "events kept back outgrew limits.max_answer_buffer")
+            self._end_run()
+        if is_due:
+            self._uncounted = COUNT_EVERY if unread else 0  # The end of an event frees all of it.
+            self._set_kept(unread + self.leg.memory)
         return b"".join(ready)
 
-    def _read_event(self, event: bytes) -> bytes:
+    def _parse(self, event: bytes) -> bytes:
         leg = self.leg
         if self.failure is not None:
             self._rejection += event
             return b""
         if self.is_complete:
             return event
-        if leg.run is not None and (token := leg.run.take(event)) is not None:
-            self.events += 1
-            return token
-        leg.end_run()
+        if self._shape is not None:
+            self._end_run()
+        if not leg.has_output:
+            event = leg.take_prompt_ids(event)
         data = sse.data_of(event)
         document = parse_object(data) if data else None
-        meaning = self._codec.read_event(data, document)
+        meaning = leg.codec.read_event(data, document)
+        if data is None or meaning is Meaning.COMMENT:
+            return event if leg.has_output else b""
+        self._counts["parsed"] += 1
         if isinstance(meaning, Failure):
             self.failure = meaning
             self._rejection += event
             return b""
-        if data is None or meaning is Meaning.COMMENT:
-            return event if leg.has_output else b""
         self.events += meaning is not Meaning.PRELUDE
-        ready = leg.take(event, data, document, meaning)
+        try:
+            ready = leg.take(event, data, document, meaning)
+        except MismatchError as error:
+            self.failure, self.mismatch = _UNFIT, error.with_traceback(None)  # Which would make a cycle.
+            return b""
         if leg.ending is not None:
             self.is_complete = True
             return ready + leg.release() + leg.ending
         if meaning is Meaning.END:
             self.failure, self.is_complete = leg.doubt, leg.doubt is None
+        elif leg.fast_room > 0 and document is not None and meaning is Meaning.OUTPUT:
+            self._begin_run(event)
         return ready
+
+    def _begin_run(self, event: bytes) -> None:
+        self._misses += 1
+        if self._misses.bit_count() == 1:  # Ever more rarely, in a stream whose events have no one shape.
+            self._shape = self.leg.learn_shape(event)
+            self._room, self._events_before = self.leg.fast_room, self.events
+
+    def _end_run(self) -> None:
+        shape, self._shape = self._shape, None
+        if shape is not None and self._last:
+            merged = shape.merge(self._last, self._text, self._ids)
+            self._text, self._ids, self._last, self._misses = bytearray(), bytearray(), (), 0
+            self.leg.record_run(merged, self.events - self._events_before, self._sent_at)

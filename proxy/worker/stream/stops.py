@@ -1,7 +1,11 @@
 """Finds a stop string that begins before a cut. The engine searches only its own output."""
 
+from collections.abc import Sequence
 
-def open_stop(text: str, stops: list[str]) -> int:
+from proxy.apis.parsed_request import ParsedRequest
+
+
+def open_stop(text: str, stops: Sequence[str]) -> int:
     """The length of the longest end of `text` that begins a stop string."""
     longest = 0
     for stop in stops:
@@ -14,11 +18,15 @@ def open_stop(text: str, stops: list[str]) -> int:
 
 
 class StopScanner:
-    def __init__(self, stops: list[str], delivered: str, pending: str, *, keeps_stop: bool) -> None:
+    def __init__(self, request: ParsedRequest, delivered: str, pending: str, *, sees_all_stops: bool) -> None:
         self.found: str | None = None
-        self._stops = stops
-        self._keeps_stop = keeps_stop
-        delivered = delivered[-max(map(len, stops)) :]
+        self.sees_all_stops = sees_all_stops  # The engine is told to leave them in.
+        self._stops, self._keeps_stop, self._min_tokens = (
+            request.stops,
+            request.keeps_stop,
+            request.min_tokens,
+        )
+        delivered = delivered[-max(map(len, request.stops)) :]
         self._window = delivered + pending
         self._sent = len(delivered)  # How much of the window the client has.
 
@@ -26,8 +34,9 @@ class StopScanner:
     def is_inside_a_stop(self) -> bool:
         return open_stop(self._window, self._stops) > 0
 
-    def feed(self, text: str, *, armed: bool) -> str:
-        """Returns what may be sent. `armed` is false until `min_tokens` is reached."""
+    def feed(self, text: str, tokens: int) -> str:
+        """Returns what may be sent. `tokens` is the count of the whole answer so far."""
+        armed = not self._min_tokens or tokens > self._min_tokens
         known, window = len(self._window), self._window + text
         hits = [
             (start + len(stop), order, start)

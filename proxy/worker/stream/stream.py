@@ -6,37 +6,34 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any, Protocol
+from typing import Protocol
 
-from proxy.apis.codec import Document
-from proxy.apis.failures import EngineError, Failure, FailureKind, parse_object
+from proxy.apis.codec import Codec, LegContext, ResumableCodec
+from proxy.apis.failures import EngineError, Failure, FailureKind, MismatchError, parse_object
+from proxy.apis.features import Features
 from proxy.apis.http import Request
 from proxy.apis.intent import Intent
 from proxy.apis.nesting import UNREADABLE
+from proxy.apis.parsed_request import Document
 from proxy.apis.routes import Route
 from proxy.config import Live
 from proxy.engine.client import EngineClient, NoReplyError
-from proxy.engine.features import Features
 from proxy.link.backend import Backend
 from proxy.runtime.metrics import Metrics
 from proxy.runtime.yielding import yield_if_large
 from proxy.worker.features import FeatureCache
-from proxy.worker.stream.ask import Api, Ask
-from proxy.worker.stream.block_legs import MessagesLeg, ResponsesLeg
-from proxy.worker.stream.choices_leg import ChoicesLeg, Plan
-from proxy.worker.stream.continuation import Continuer
-from proxy.worker.stream.extras import Extras
-from proxy.worker.stream.leg import Leg, RecordingLeg, Terms
-from proxy.worker.stream.methods import BEST, Method, Mode, Shape, safe_methods
+from proxy.worker.stream.continuation import Continuation, ContinuationBuilder
+from proxy.worker.stream.leg import Leg, RecordingLeg
+from proxy.worker.stream.methods import Method, Mode, safe_methods
 from proxy.worker.stream.record import Record
-from proxy.worker.stream.relay import Memory, Relay
-from proxy.worker.stream.transcript import MismatchError
+from proxy.worker.stream.relay import Relay
 
-# How long the asking of an engine's features may delay a new stream, and one that needs them to go on.
-FIRST_LEG_PATIENCE, RESUME_PATIENCE = 2.0, 60.0
-CONSULT_TIMEOUT = 10.0
-CONSULT_RETRIES = 4
-_APIS = {api.value: api for api in Api}
+# How long finding out an engine's features may delay a new stream, and one that needs them to go on.
+FIRST_LEG_WAIT, RESUME_WAIT = 2.0, 60.0
+TOKENIZER_TIMEOUT = 10.0
+TOKENIZER_RETRIES = 4
+# What cannot be resumed at the most capable engine cannot be resumed anywhere.
+_BEST_ENGINE, _UNKNOWN_ENGINE = Features(counts=True, returns_ids=True, chat_takes_ids=True), Features()
 _REQUEST_ID = re.compile(rb"(?im)^(x-request-id: .*?)\r$")
 
 
@@ -53,42 +50,54 @@ class Client(Protocol):
     def authorization_for(self, backend: Backend) -> str | None: ...
 
 
+class Memory(Protocol):
+    """A request's part of the bound on all that is kept of answers."""
+
+    def may_record(self) -> bool: ...
+    def set_kept(self, size: int) -> None: ...
+
+
 # Is told the method, the outcome, a detail, and the gap that the client saw.
 OnResume = Callable[[str, str, str, float | None], None]
 
 
 class Streams:
-    def __init__(
-        self, live: Live, feature_cache: FeatureCache, client: EngineClient, metrics: Metrics
-    ) -> None:
+    def __init__(self, live: Live, features: FeatureCache, client: EngineClient, metrics: Metrics) -> None:
         self.live = live
-        self.feature_cache = feature_cache
+        self.features = features
         self.client = client
+        self._counts = {"fast": 0, "parsed": 0}
+        metrics.totals(
+            "stream_events", "Events from engines, by how they were handled.", "handling", self._counts
+        )
 
     def follow(self, client: Client, request: Request, memory: Memory, on_resume: OnResume) -> "Stream":
         """For any request: an engine may answer with events although none were asked for."""
         intent, settings = client.intent, self.live.settings
-        api, mode = _APIS.get(client.route.label), client.resume_mode or Mode(settings.resume.mode)
-        relay = partial(Relay, intent.codec, memory=memory, limit=settings.limits.max_answer_buffer)
+        codec, limit = intent.codec, settings.limits.max_answer_buffer
+        relay = partial(Relay, set_kept=memory.set_kept, limit=limit, counts=self._counts)
         if not intent.stream:
             why = "It was passed on as it came."
-        elif api is None or not intent.repeatable:
+        elif not (
+            isinstance(codec, ResumableCodec) and codec.path == client.route.label and intent.repeatable
+        ):
             why = "Streams of this kind cannot be resumed."
-        elif mode is Mode.OFF:
+        elif (mode := client.resume_mode or Mode(settings.resume.mode)) is Mode.OFF:
             why = "Resuming is off."
         else:
             with suppress(*UNREADABLE):
                 if not intent.is_unwieldy:
-                    return _ResumableStream(self, client, Ask(api, request), mode, relay, on_resume)
+                    new_record = partial(Record, settings, memory.may_record)
+                    return _ResumableStream(self, client, codec, request, mode, relay, new_record, on_resume)
             why = "Its request has too many values, or ones that Lifeline cannot read."
-        return Stream(request, relay, why)
+        return Stream(codec, request, relay, why)
 
 
 class Stream:
     """One that is passed on as it came, and cannot be resumed."""
 
-    def __init__(self, request: Request, relay: Callable[[Leg], Relay], why: str) -> None:
-        self._request = request
+    def __init__(self, codec: Codec, request: Request, relay: Callable[[Leg], Relay], why: str) -> None:
+        self._new_leg = partial(Leg, codec, lambda: request)
         self._relay = relay
         self._why = why
 
@@ -101,8 +110,7 @@ class Stream:
 
     async def next_leg(self, backend: Backend, *, has_begun: bool) -> Relay | None:
         """None if this backend has no safe way to go on. Raises NoReplyError."""
-        request = self._request
-        return self._relay(Leg(lambda: request))
+        return self._relay(self._new_leg())
 
     def takes_blame(
         self, relay: Relay, backend: Backend, failure: Failure | None, body: bytes | None
@@ -123,181 +131,178 @@ class Stream:
 class _ResumableStream(Stream):
     def __init__(
         self,
-        resumer: Streams,
-        call: Client,
-        ask: Ask,
+        streams: Streams,
+        client: Client,
+        codec: ResumableCodec,
+        request: Request,
         mode: Mode,
         relay: Callable[[Leg], Relay],
+        new_record: Callable[[], Record],
         on_resume: OnResume,
     ) -> None:
-        self._resumer = resumer
-        self._call = call
-        self._ask = ask
+        self._streams = streams
+        self._client = client
+        self._codec = codec
+        self._request = codec.request_type(request)
+        self._mode = mode
         self._relay = relay
+        self._new_record = new_record
         self._on_resume = on_resume
-        settings = resumer.live.settings
-        max_kept, max_held = settings.resume.max_kept, settings.limits.max_answer_buffer // 2
-        self._terms = Terms(Record(), mode, max_kept, max_held, self._on_first_output)
+        self._record = new_record()
         self._legs = 0
-        self._failed_consults = 0
+        self._failed_posts = 0
         self._mismatched: set[Method] = set()
         self._refused: set[tuple[Backend, Method]] = set()
-        self._added: list[str] = []  # The fields that the latest leg has, and the client did not send.
+        self._added: Document = {}  # The fields that the latest leg has, and the client did not send.
         self._adds_fields = True
         self._was_rewound = False
 
     def why_it_cannot_go_on(self) -> str | None:
-        if why := self._terms.record.why_lost:
+        if why := self._record.why_lost:
             return why
-        if self._terms.record.sent_at is None:
+        if self._record.sent_at is None:
             return "It was passed on unread."
-        if self._methods(BEST):
+        if self._methods(_BEST_ENGINE):
             return None
         if self._mismatched:
             return "Another engine did not repeat what had been sent."
-        if self._terms.mode is Mode.HOLD:
+        if self._mode is Mode.HOLD:
             return "No way to resume it is safe."
         return "No way to resume it is safe. The header x-lifeline-resume: hold protects such requests."
 
     def could_go_on_at(self, backend: Backend) -> bool:
-        engine = self._resumer.feature_cache.known(backend) or Features()
+        engine = self._streams.features.known(backend) or _UNKNOWN_ENGINE
         return self.why_it_cannot_go_on() is None and bool(self._methods(engine, backend))
 
     async def next_leg(self, backend: Backend, *, has_begun: bool) -> Relay | None:
-        leg = await self._plan_leg(backend, has_begun)
-        return self._relay(leg) if leg else None
+        self._legs += 1
+        return await (self._resume(backend) if has_begun else self._begin(backend))
 
     def takes_blame(
         self, relay: Relay, backend: Backend, failure: Failure | None, body: bytes | None
     ) -> bool:
         is_refusal = failure.kind is FailureKind.REJECTED if failure else body is not None
         if relay.method is None:
-            return is_refusal and body is not None and self.withdraws_fields_after(backend, body)
+            return is_refusal and body is not None and self._withdraws_fields_after(backend, body)
         mismatch = relay.mismatch
         if is_refusal and not relay.events:
             mismatch = MismatchError("the engine refused the request", engine_refused=True)
         if mismatch:
-            self.note_mismatch(backend, relay.method, mismatch)
+            self._note_mismatch(backend, relay.method, mismatch)
         return bool(mismatch)
 
-    async def _plan_leg(self, backend: Backend, has_begun: bool) -> Leg | None:
-        self._legs += 1
-        if not has_begun:
-            if self._legs > 1:
-                self._terms = replace(self._terms, record=Record())
-            engine = await self._features(backend, FIRST_LEG_PATIENCE) if self._adds_fields else None
-            await yield_if_large(self._ask.request.body)
-            leg = self._from_the_start(engine or Features(), None)
-            await yield_if_large(self._ask.request.body)
-            return leg
-        engine = await self._features(backend, RESUME_PATIENCE) or Features()
-        for method in self._methods(engine, backend):
-            if method is Method.REPLAY:
-                return self._from_the_start(engine, method)
-            try:
-                return await self._from_the_cut(backend, engine, method)
-            except MismatchError as error:
-                self.note_mismatch(backend, method, error)
-            except UNREADABLE:
-                self.note_mismatch(backend, method, MismatchError("the request cannot be rewritten"))
-        return None
-
-    def note_mismatch(self, backend: Backend, method: Method, error: MismatchError) -> None:
-        if error.engine_refused:
-            self._refused.add((backend, method))
-        else:
-            self._mismatched.add(method)
-        self._report(method, "refused" if error.engine_refused else "mismatch", str(error))
-
     def note_break(self, relay: Relay) -> None:
-        leg = relay.leg
-        if leg.method is not None and not leg.has_output:
-            self._report(leg.method, "interrupted")
-        self._was_rewound |= isinstance(leg, RecordingLeg) and leg.holds_output
+        if relay.method is not None and not relay.has_output:
+            self._on_resume(relay.method, "interrupted", "", None)
+        self._was_rewound |= relay.leg.withholds_output
 
     def note_loss(self) -> None:
-        self._report(None, "lost")
+        self._on_resume("none", "lost", "", None)
 
-    def close(self) -> None:
-        """Breaks the cycle through its terms, which would keep the request in memory."""
-        del self._terms
+    async def _begin(self, backend: Backend) -> Relay:
+        if self._legs > 1:
+            self._record = self._new_record()
+        engine = await self._features(backend, FIRST_LEG_WAIT) if self._adds_fields else _UNKNOWN_ENGINE
+        await yield_if_large(self._request.request.body)
+        relay = self._leg(engine)
+        await yield_if_large(self._request.request.body)
+        return relay
 
-    def withdraws_fields_after(self, backend: Backend, refusal: bytes) -> bool:
-        """Whether the engine refused what Lifeline added: another release took its place unnoticed."""
-        message = EngineError.in_body(refusal).message
-        if "extra_forbidden" not in message or not any(f"'{name}'" in message for name in self._added):
-            return False
-        self._adds_fields = False
-        self._resumer.feature_cache.forget(backend)
-        return True
+    async def _resume(self, backend: Backend) -> Relay | None:
+        engine = await self._features(backend, RESUME_WAIT)
+        builder = ContinuationBuilder(self._request, self._record, engine, partial(self._post, backend))
+        for method in self._methods(engine, backend):
+            if method is Method.REPLAY:
+                return self._leg(engine, method)
+            try:
+                continuation = await (builder.by_tokens() if method is Method.TOKENS else builder.by_text())
+                return self._leg(engine, method, continuation)
+            except MismatchError as error:
+                self._note_mismatch(backend, method, error)
+            except UNREADABLE:
+                self._note_mismatch(backend, method, MismatchError("the request cannot be rewritten"))
+        return None
 
-    def _methods(self, engine: Features, backend: Backend | None = None) -> list[Method]:
-        methods = safe_methods(self._ask, Shape.of(self._terms.record), engine)
-        return [m for m in methods if m not in self._mismatched and (backend, m) not in self._refused]
-
-    async def _features(self, backend: Backend, patience: float) -> Features | None:
-        if not self._ask.can_be_continued:
-            return None
-        return await self._resumer.feature_cache.features(
-            backend, self._call.authorization_for(backend), patience
-        )
-
-    def _from_the_start(self, engine: Features, method: Method | None) -> Leg:
-        ask, terms = self._ask, self._terms
-        if ask.api is Api.MESSAGES:
-            return MessagesLeg(ask, terms, self._request_with({}, method), method)
-        if ask.api is Api.RESPONSES:
-            # A stored response must be found under the id that the client has.
-            changes = {"request_id": terms.record.identity.get("id")} if method else {}
-            return ResponsesLeg(ask, terms, self._request_with(changes, method), method)
-        extras = Extras.choose(ask, engine)
-        self._added = list(fields := extras.fields(ask))
-        return ChoicesLeg(ask, terms, Plan(self._request_with(fields, method), engine, extras, method))
-
-    async def _from_the_cut(self, backend: Backend, engine: Features, method: Method) -> Leg:
-        ask = self._ask
-        continuer = Continuer(ask, self._terms.record, engine, partial(self._consult, backend))
-        continuation = await (continuer.by_tokens() if method is Method.TOKENS else continuer.by_text())
-        extras, joint = Extras.choose(ask, engine), continuation.joint
-        build = self._request_with(continuation.changes | extras.fields(ask), method, joint.is_redressed)
-        return ChoicesLeg(ask, self._terms, Plan(build, engine, extras, method, joint))
-
-    def _request_with(
-        self, changes: dict[str, Any], method: Method | None, as_completion: bool = False
-    ) -> Callable[[], Request]:
-        request = self._ask.request
+    def _leg(
+        self, engine: Features, method: Method | None = None, continuation: Continuation | None = None
+    ) -> Relay:
+        parsed, record = self._request, self._record
+        added, request = parsed.added_fields(engine), parsed.request
+        changes = self._added = added.fields
         if method is not None:
-            changes = changes | {"model": self._model()} if self._model() else changes
+            own = continuation.changes if continuation else parsed.replay_changes(record.notes)
+            changes = own | changes | ({"model": self._model} if self._model else {})
             # Before 0.14, an engine refuses an id that it still has.
             headers = _REQUEST_ID.sub(rb"\1-%d\r" % self._legs, request.headers)
-            request = replace(request, headers=headers)
-        if as_completion:
-            request = replace(request, target=request.target.replace(b"/chat/", b"/", 1))
-        return lambda: request.with_body(self._ask.body_with(changes)) if changes else request
+            request = replace(
+                request, headers=headers, target=(continuation and continuation.target) or request.target
+            )
 
-    def _model(self) -> Any:
-        return self._ask.model or self._terms.record.identity.get("model")
+        def build_request() -> Request:
+            return request.with_body(parsed.body_with(changes)) if changes else request
 
-    async def _consult(self, backend: Backend, path: str, fields: Document) -> Document:
-        client, body = self._resumer.client, {"model": self._model(), **fields}
-        authorization = self._call.authorization_for(backend)
-        reply = await client.ask_as(authorization, backend, path, CONSULT_TIMEOUT, body)
+        context = LegContext(
+            parsed, engine, added, record.notes.copy(), method is not None, bool(continuation)
+        )
+        rewriter = continuation.rewriter if continuation else None
+        return self._relay(
+            RecordingLeg(
+                self._codec,
+                build_request,
+                record,
+                context,
+                self._mode,
+                self._on_first_output,
+                method,
+                rewriter,
+            )
+        )
+
+    @property
+    def _model(self) -> object:
+        return self._request.model or self._record.model or None
+
+    def _methods(self, engine: Features, backend: Backend | None = None) -> list[Method]:
+        methods = safe_methods(self._request, self._record.delivered(), engine)
+        return [m for m in methods if m not in self._mismatched and (backend, m) not in self._refused]
+
+    async def _features(self, backend: Backend, wait: float) -> Features:
+        """A request that can only be replayed needs none, and so gets no added fields."""
+        if not self._request.can_be_continued:
+            return _UNKNOWN_ENGINE
+        key = self._client.authorization_for(backend)
+        return await self._streams.features.get(backend, key, wait) or _UNKNOWN_ENGINE
+
+    async def _post(self, backend: Backend, path: str, fields: Document) -> Document:
+        key, body = self._client.authorization_for(backend), {"model": self._model, **fields}
+        reply = await self._streams.client.ask_as(key, backend, path, TOKENIZER_TIMEOUT, body)
         if reply.status >= 500 or reply.status == 429:
-            self._failed_consults += 1
-            if self._failed_consults <= CONSULT_RETRIES:
+            self._failed_posts += 1
+            if self._failed_posts <= TOKENIZER_RETRIES:
                 raise NoReplyError(f"got {reply.status} from {path}")
         if reply.status != 200:
             raise MismatchError(f"{path} answered {reply.status}", engine_refused=True)
         return parse_object(reply.body) or {}
 
-    def _on_first_output(self, leg: RecordingLeg) -> None:
-        sent_at = self._terms.record.sent_at
-        if leg.method is not None:
-            self._report(leg.method, "ok", gap=sent_at and monotonic() - sent_at)
-        elif self._was_rewound:
-            self._report(Method.HOLD, "ok")
+    def _withdraws_fields_after(self, backend: Backend, refusal: bytes) -> bool:
+        """Whether the engine refused what Lifeline added: another release took its place unnoticed."""
+        message = EngineError.in_body(refusal).message
+        if "extra_forbidden" not in message or not any(f"'{name}'" in message for name in self._added):
+            return False
+        self._adds_fields = False
+        self._streams.features.forget(backend)
+        return True
 
-    def _report(
-        self, method: Method | None, outcome: str, detail: str = "", gap: float | None = None
-    ) -> None:
-        self._on_resume(method or "none", outcome, detail, gap)
+    def _note_mismatch(self, backend: Backend, method: Method, error: MismatchError) -> None:
+        if error.engine_refused:
+            self._refused.add((backend, method))
+        else:
+            self._mismatched.add(method)
+        self._on_resume(method, "refused" if error.engine_refused else "mismatch", str(error), None)
+
+    def _on_first_output(self, method: Method | None) -> None:
+        if method is not None:
+            sent_at = self._record.sent_at
+            self._on_resume(method, "ok", "", sent_at and monotonic() - sent_at)
+        elif self._was_rewound:
+            self._on_resume(Method.HOLD, "ok", "", None)

@@ -1,78 +1,193 @@
-"""What a client has been sent, as channels of bytes, and a leg's place in them."""
+"""What a client has of one choice, and one leg's additions to it."""
 
-from collections.abc import Hashable
+from array import array
+from dataclasses import dataclass, field
 
-# The first item names the choice, the rest a channel of it: its content, one call's arguments, its ids.
-Key = tuple[Hashable, ...]
-Transcript = dict[Key, bytearray]
+import msgspec
+
+from proxy.apis.events import REASONING, TEXT, TEXTLESS_KINDS, Channel, Delta, Kind, Usage
+from proxy.apis.failures import MismatchError
+
+_FINISH: Channel = (Kind.STRUCTURE, "finish")
+# These two run ahead of the text when the engine keeps some back.
+_IDS: Channel = ("ids",)
+_LOGPROBS: Channel = ("logprobs",)  # A byte for each entry: only their number matters.
+_TOKEN_CHANNELS = frozenset({_IDS, _LOGPROBS})
+_ID_SIZE = array("I").itemsize
 _CHANNEL_COST = 200  # Bytes.
 
 
-class MismatchError(Exception):
-    """A leg does not fit what the client has. The message is Lifeline's own text."""
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """Where a continuation takes up a transcript."""
 
-    def __init__(self, detail: str, *, engine_refused: bool = False) -> None:
-        super().__init__(detail)
-        self.engine_refused = engine_refused  # Another engine might do better with the same method.
+    tokens: int | None  # How many come before it.
+    pending: str = ""  # Their text that the client does not have yet.
+    overlap: int = 0  # Bytes that the client has beyond their text. The next leg must repeat them.
+    spells_text: bool = True  # False if some of their text is lost.
 
 
-class Cursor:
-    """Compares a leg's output with the transcript until it has caught up, and stages what is new."""
+@dataclass(slots=True)
+class Transcript:
+    channels: dict[Channel, bytearray] = field(default_factory=dict)
+    last_channel: Channel = TEXT
+    tokens: int | None = None
+    has_all_ids: bool = False
+    reasoning_span: tuple[int, int] = (0, 0)  # The count of tokens before its first, and at its last.
 
-    def __init__(self, transcript: Transcript, behind: dict[Key, int], *, ordered: bool) -> None:
-        self.added = 0
+    @property
+    def text_channels(self) -> set[Channel]:
+        return self.channels.keys() - _TOKEN_CHANNELS
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self.reasoning_span[1] - self.reasoning_span[0]
+
+    def read(self, channel: Channel) -> str:
+        return self.channels.get(channel, b"").decode()
+
+    def ids(self) -> list[int]:
+        return array("I", self.channels.get(_IDS, b"")).tolist()
+
+    def rewind_to(self, tokens: int | None) -> None:
+        """Forgets later ids. Only for a client that was not sent them."""
+        if self.has_all_ids and tokens is not None and _IDS in self.channels:
+            del self.channels[_IDS][tokens * _ID_SIZE :]
+            self.tokens = tokens
+
+
+class TranscriptWriter:
+    """Compares a leg's output with a transcript until it has caught up. What is new waits for `commit`."""
+
+    def __init__(self, transcript: Transcript, cut: Cut | None = None) -> None:
         self._transcript = transcript
-        self._behind = {key: size for key, size in behind.items() if size}
-        self._ordered = ordered
-        self._staged: Transcript = {}
+        self._counter = _TokenCounter()
+        self._tokens_before = cut.tokens if cut else 0
+        self.follows_all_ids = cut is None or (transcript.has_all_ids and cut.spells_text)
+        # Its channels hold only what is new. The rest of it describes the whole.
+        span = transcript.reasoning_span if cut else (0, 0)
+        self.withheld = Transcript({}, transcript.last_channel, self._tokens_before, False, span)
+        behind = {channel: len(data) for channel, data in transcript.channels.items()}
+        if cut is not None:
+            rewound = (transcript.tokens or 0) - (cut.tokens or 0)
+            logprobs = rewound if _LOGPROBS in behind else 0
+            behind = {transcript.last_channel: cut.overlap, _IDS: rewound * _ID_SIZE, _LOGPROBS: logprobs}
+        self._behind = {channel: size for channel, size in behind.items() if size}  # Bytes to be repeated.
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._behind)
+        """In its text."""
+        return not self._behind.keys() <= _TOKEN_CHANNELS
 
-    def has(self, key: Key) -> bool:
-        return key in self._transcript or key in self._staged
+    @property
+    def repeats_tokens(self) -> bool:
+        return not _TOKEN_CHANNELS.isdisjoint(self._behind)
 
-    def advance(self, key: Key, data: bytes) -> bytes:
-        """Returns the part of `data` that the client does not have."""
-        if self._behind:
-            data = self._catch_up(key, data)
-        if data:
-            self.added += len(data)
-            if key in self._staged:
-                self._staged[key] += data
+    def count(self, delta: Delta, usage: Usage | None) -> None:
+        new, before = self.withheld, self.withheld.tokens
+        own = self._counter.count(delta, usage)
+        new.tokens = None if own is None or self._tokens_before is None else self._tokens_before + own
+        # Before 0.13, a token that a parser swallows loses its id.
+        new.has_all_ids = self.follows_all_ids and own is not None and own == self._counter.ids
+        if REASONING in delta.parts and before is not None and new.tokens is not None:
+            new.reasoning_span = new.reasoning_span[0] if new.reasoning_span[1] else before, new.tokens
+
+    def add(self, delta: Delta) -> int:
+        """Cuts a delta down to what the client does not have, and returns the memory that this takes."""
+        delta.is_first, size = not (self._transcript.channels or self.withheld.channels), 0
+        for channel, text in delta.parts.items():
+            data = text.encode()
+            if self._behind:
+                data = self._skip_repeated(channel, data)
+                delta.parts[channel] = data.decode()
+            if data:
+                size += self._append(channel, data)
+                if channel[0] not in TEXTLESS_KINDS:
+                    self.withheld.last_channel = channel
+        if delta.token_ids:
+            data = self._skip_repeated(_IDS, array("I", delta.token_ids).tobytes())
+            delta.token_ids = delta.token_ids[len(delta.token_ids) - len(data) // _ID_SIZE :]
+            size += self._append(_IDS, data)
+        if delta.logprobs:
+            data = self._skip_repeated(_LOGPROBS, b"." * delta.logprobs)
+            delta.logprobs = len(data)
+            size += self._append(_LOGPROBS, data)
+        if delta.finish:
+            data = self._skip_repeated(_FINISH, delta.finish.encode())
+            delta.finish = delta.finish if data else None
+            size += self._append(_FINISH, data)
+        return size
+
+    def has_cut_call(self) -> bool:
+        try:
+            for channel, data in self.withheld.channels.items():
+                if channel[0] is Kind.CALL_ARGUMENTS:
+                    msgspec.json.decode(data)
+        except (msgspec.DecodeError, RecursionError):
+            return True
+        return False
+
+    def commit(self, *, keeps_text: bool) -> None:
+        """The client has got what was withheld."""
+        old, new = self._transcript, self.withheld
+        for channel, data in new.channels.items() if keeps_text else ():
+            if channel in old.channels:
+                old.channels[channel] += data
             else:
-                self._staged[key] = bytearray(data)
-        return data
+                old.channels[channel] = data
+        new.channels.clear()
+        old.last_channel, old.reasoning_span = new.last_channel, new.reasoning_span
+        # A replay can bring new text while the ids that ran ahead of it are still being compared.
+        if not (self._behind and new.has_all_ids):
+            old.tokens, old.has_all_ids = new.tokens, new.has_all_ids
 
-    def staged(self) -> Transcript:
-        return self._staged
+    def _append(self, channel: Channel, data: bytes) -> int:
+        channels = self.withheld.channels
+        if channel in channels:
+            channels[channel] += data
+        elif data:
+            channels[channel] = bytearray(data)
+            if channel not in self._transcript.channels:
+                return len(data) + _CHANNEL_COST + len(repr(channel[1:]))  # An engine chooses the names.
+        return len(data)
 
-    def commit(self) -> None:
-        for key, data in self._staged.items():
-            if key in self._transcript:
-                self._transcript[key] += data
-            else:
-                self._transcript[key] = data
-                self.added += _CHANNEL_COST + len(repr(key))  # An engine chooses the names.
-        self._staged.clear()
-
-    def _catch_up(self, key: Key, data: bytes) -> bytes:
-        if behind := self._behind.get(key):
-            channel = self._transcript[key]
-            start, shared = len(channel) - behind, min(behind, len(data))
-            if channel[start : start + shared] != data[:shared]:
+    def _skip_repeated(self, channel: Channel, data: bytes) -> bytes:
+        if not self._behind:
+            return data
+        if behind := self._behind.pop(channel, 0):
+            known = self._transcript.channels[channel]
+            start, shared = len(known) - behind, min(behind, len(data))
+            if known[start : start + shared] != data[:shared]:
                 raise MismatchError("the new answer differs from what the client has")
+            if shared < behind:
+                self._behind[channel] = behind - shared
             data = data[shared:]
-            if shared == behind:
-                del self._behind[key]
-            else:
-                self._behind[key] -= shared
-        if data and self._ordered and any(other[0] == key[0] for other in self._behind):
+        if data and channel not in _TOKEN_CHANNELS and self.is_behind:
             raise MismatchError("the new answer leaves out part of what the client has")
         return data
 
 
-def whole(transcript: Transcript) -> dict[Key, int]:
-    """How far behind a leg is that starts from the beginning."""
-    return {key: len(channel) for key, channel in transcript.items()}
+class _TokenCounter:
+    """Counts one leg's tokens, from ids or running usage. Events are no measure: one can hold many tokens."""
+
+    def __init__(self) -> None:
+        self.ids: int | None = 0  # None once output has come without its ids.
+        self._reports = self._latest = self._sum = 0
+        self._is_cumulative = True
+
+    def count(self, delta: Delta, usage: Usage | None) -> int | None:
+        if delta.token_ids is None and delta.parts:
+            self.ids = None
+        elif delta.token_ids and self.ids is not None:
+            self.ids += len(delta.token_ids)
+        if usage is not None:
+            self._reports += 1
+            # Some servers know no running usage, and put the total into the last chunk with text.
+            usage.is_only_total = self._reports == 1 and usage.completion > 1
+            if tokens := usage.completion:
+                # Chat in 0.6.2 reports each chunk's own tokens. A running total would have grown.
+                self._is_cumulative &= tokens > self._latest or bool(delta.finish)
+                self._latest, self._sum = tokens, self._sum + tokens
+        if not self._latest:
+            return self.ids
+        return self._latest if self._is_cumulative else self._sum

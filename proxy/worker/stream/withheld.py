@@ -6,7 +6,7 @@ import zlib
 _BLOCK = 16 * 1024
 
 
-class HeldEvents:
+class WithheldEvents:
     def __init__(self) -> None:
         self.size = 0  # As they will be sent.
         self._packed = 0

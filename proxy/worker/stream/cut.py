@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
-from proxy.worker.stream.ask import Ask
-from proxy.worker.stream.record import CONTENT, REASONING, Record
+from proxy.apis.events import REASONING, TEXT
+from proxy.apis.parsed_request import ParsedRequest
+from proxy.worker.stream.transcript import Cut, Transcript
 
 # /detokenize shows what a stream leaves out: special tokens, and the tags that parsers consume.
 _TAG = re.compile(r"<[^<>\n]{1,60}>|\[/?[A-Z_]{2,30}\]")
@@ -16,23 +16,15 @@ _STRIDE = 256
 MAX_REWIND = 48
 
 
-@dataclass(frozen=True, slots=True)
-class Seam:
-    count: int | None  # The tokens before it.
-    pending: str = ""  # Their text that the client does not have yet.
-    overlap: int = 0  # Bytes that the client has beyond their text. The next leg must repeat them.
-    spells_text: bool = True  # False if some of their text is lost.
-
-
-async def find_seam(
-    ask: Ask, record: Record, detokenize: Callable[[list[int]], Awaitable[str]]
-) -> tuple[Seam, str] | None:
-    """The seam, and the whole text of the ids before it, tags included."""
-    ids = record.ids()
-    delivered = [text for text in (record.read(REASONING), record.read(CONTENT)) if text]
-    last = record.read(record.last_channel)
-    is_parsed = ask.offers_tools or REASONING in record.text or not delivered
-    lag = max(map(len, ask.stops)) - 1 if ask.text_lags else 0
+async def find_cut(
+    request: ParsedRequest, transcript: Transcript, detokenize: Callable[[list[int]], Awaitable[str]]
+) -> tuple[Cut, str] | None:
+    """The cut, and the whole text of the ids before it, tags included."""
+    ids = transcript.ids()
+    delivered = [text for text in (transcript.read(REASONING), transcript.read(TEXT)) if text]
+    last = transcript.read(transcript.last_channel)
+    is_parsed = request.offers_tools or REASONING in transcript.channels or not delivered
+    lag = max(map(len, request.stops)) - 1 if request.text_lags else 0
     hides_a_tag = False
     for count in range(len(ids), max(len(ids) - MAX_REWIND, -1), -1):
         raw = await detokenize(ids[:count]) if count else ""
@@ -40,13 +32,13 @@ async def find_seam(
         if raw.endswith("\ufffd"):
             continue
         found = _align(raw, delivered) if not delivered or delivered[-1] == last else None
-        if found is None and not ask.text_lags and raw.endswith(last[-64:]):
+        if found is None and not request.text_lags and raw.endswith(last[-64:]):
             found = "", ""
         if found is None:
             return None
         pending, overlap = found
         if is_parsed:
-            must_rewind = _needs_its_parser(pending, ask)
+            must_rewind = _needs_its_parser(pending, request)
         else:
             # The engine keeps back exactly `lag` characters. Any more are special tokens, which it skips.
             hides_a_tag |= len(pending) > lag
@@ -54,7 +46,7 @@ async def find_seam(
                 pending = plain
             must_rewind = hides_a_tag and _TAG.search(pending) is not None
         if not must_rewind:
-            return Seam(count, pending, len(overlap.encode())), raw
+            return Cut(count, pending, len(overlap.encode())), raw
     return None
 
 
@@ -65,9 +57,11 @@ def shared_length(one: str, other: str) -> int:
     return next(place for place, letter in enumerate(one) if letter != other[place])
 
 
-def _needs_its_parser(pending: str, ask: Ask) -> bool:
+def _needs_its_parser(pending: str, request: ParsedRequest) -> bool:
     """Only the parser knows what it would have made of this text, but a sampled answer may not repeat it."""
-    return bool(_MAY_OPEN_A_TAG.search(pending) or (pending and ask.is_deterministic and not ask.text_lags))
+    return bool(
+        _MAY_OPEN_A_TAG.search(pending) or (pending and request.is_deterministic and not request.text_lags)
+    )
 
 
 def _align(raw: str, delivered: list[str]) -> tuple[str, str] | None:

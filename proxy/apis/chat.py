@@ -1,0 +1,214 @@
+"""OpenAI's chat completions API."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from proxy.apis.choices import SPENT_FIELDS, ChoicesRequest, ResumableChoices
+from proxy.apis.client_json import first_byte, split, write_ids, write_value
+from proxy.apis.codec import LegContext
+from proxy.apis.conversation import Message
+from proxy.apis.events import REASONING, TEXT, Channel, Delta, Kind
+from proxy.apis.failures import MismatchError
+from proxy.apis.features import Features
+from proxy.apis.http import Request
+from proxy.apis.nesting import UNREADABLE
+from proxy.apis.parsed_request import AddedFields, Delivered, Document, NewPrompt, Tokenize
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+_REASONING_KEYS = ("reasoning", "reasoning_content")  # Releases use either, or both.
+_NOT_TEXT = frozenset({"role", "tool_calls", *_REASONING_KEYS})
+_CALL_KEYS = {"name": Kind.CALL_NAME, "arguments": Kind.CALL_ARGUMENTS}
+_TEMPLATE_FIELDS = ("tools", "documents", "chat_template", "chat_template_kwargs")
+_CHAT_ONLY = (
+    *("messages", "tool_choice", "parallel_tool_calls", "top_logprobs", "max_completion_tokens"),
+    *("add_generation_prompt", "continue_final_message", *_TEMPLATE_FIELDS),
+    *("include_reasoning", "reasoning_effort", "mm_processor_kwargs"),
+)
+_OLD_CHAT_TEMPERATURE = 0.7  # Completions default to 1.
+
+
+class _Part(msgspec.Struct):
+    type: Any = None
+
+
+class ChatRequest(ChoicesRequest):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        params, tool_choice = self.params, self.read("tool_choice")
+        self.offers_tools = self.sets("tools") and tool_choice != "none"
+        self.has_grammar |= self.offers_tools and tool_choice not in (None, "auto")
+        self.shows_tokens = bool(params.logprobs or params.return_token_ids)
+        self.max_tokens = params.max_completion_tokens or params.max_tokens
+
+    def added_fields(self, engine: Features) -> AddedFields:
+        # Before 0.13, ids alone do not give the count.
+        ids_suffice = engine.returns_ids and engine.chat_takes_ids
+        return self._ask_for(engine, ids=engine.returns_ids, usage=not ids_suffice)
+
+    def tokens_are_safe(self, delivered: Delivered, engine: Features) -> bool:
+        if self._has_media:
+            # Ids can be passed only as their text here. That may not match, so plain content goes by text.
+            return delivered.reasoning
+        return engine.chat_takes_ids or not (delivered.reasoning or self.offers_tools)
+
+    def text_is_safe(self, delivered: Delivered, engine: Features) -> bool:
+        params = self.params
+        # Only an engine with a reasoning parser withholds ids. What it has thought is not in the text.
+        if params.include_reasoning is False and not delivered.has_all_ids and not engine.strict:
+            return False
+        if (self.max_tokens or self.min_tokens or params.stream_options) and not delivered.is_counted:
+            return False
+        if engine.strict and (self._has_media or any(map(self.sets, _TEMPLATE_FIELDS))):
+            return False  # Its /tokenize renders none of these.
+        return super().text_is_safe(delivered, engine) and not (params.echo and params.continue_final_message)
+
+    def may_lose_spaces(self, *, has_ids: bool) -> bool:
+        return not has_ids or self._has_media
+
+    def token_limit(self, engine: Features) -> int | None:
+        return self.max_tokens or engine.chat_default_limit
+
+    def prompt_from_ids(self, ids: list[int], answer: str, engine: Features) -> NewPrompt:
+        if self._has_media:
+            return self._as_chat(self._with_prefill(answer), len(ids))
+        if engine.chat_takes_ids:
+            return self._as_chat({"kv_transfer_params": {"prompt_token_ids": write_ids(ids)}}, len(ids))
+        return self._via_completions(ids, engine)
+
+    async def prompt_from_text(
+        self, answer: str, prompt_tokens: int | None, engine: Features, tokenize: Tokenize
+    ) -> NewPrompt:
+        if not engine.strict:
+            kept = answer.rstrip()  # Some templates trim a message and some do not, so Lifeline does.
+            return self._as_chat(self._with_prefill(kept), None, answer[len(kept) :])
+        names = [name for name in ("messages", "add_generation_prompt") if name in self._fields]
+        adds_bos = bool(self.read("add_special_tokens"))
+        ids = await tokenize({name: self.read(name) for name in names} | {"add_special_tokens": adds_bos})
+        if prompt_tokens not in (None, len(ids)):
+            raise MismatchError("/tokenize renders another prompt", engine_refused=True)
+        ids += await tokenize({"prompt": answer, "add_special_tokens": False})
+        return self._via_completions(ids, engine)
+
+    @cached_property
+    def _has_media(self) -> bool:
+        try:
+            messages = split(self._fields.get("messages", Raw(b"[]")), list[Message])
+            # Plain text is left undecoded: it can be megabytes.
+            contents = [each.content for each in messages if first_byte(each.content) not in b'"n']
+            parts = [part for each in contents for part in split(each, list[str | _Part])]
+        except UNREADABLE:
+            return True
+        return any(isinstance(part, _Part) and part.type not in _TEXT_PARTS for part in parts)
+
+    def _with_prefill(self, text: str) -> Document:
+        messages = self.read("messages")
+        if not self.params.continue_final_message:
+            messages.append({"role": "assistant", "content": text})
+        elif isinstance(content := messages[-1].get("content"), list):
+            content[-1]["text"] = content[-1].get("text", "") + text
+        else:
+            messages[-1]["content"] = (content or "") + text
+        flags = {"continue_final_message": True, "add_generation_prompt": False}
+        return {"messages": write_value(messages), **flags}
+
+    def _as_chat(self, changes: Document, length: int | None, trimmed: str = "") -> NewPrompt:
+        limit_fields = [name for name in ("max_tokens", "max_completion_tokens") if self.sets(name)]
+        return NewPrompt(SPENT_FIELDS | changes, length, limit_fields or ["max_tokens"], trimmed=trimmed)
+
+    def _via_completions(self, ids: list[int], engine: Features) -> NewPrompt:
+        """For engines whose chat route cannot take up an answer."""
+        top = self.params.top_logprobs or 0
+        changes: Document = SPENT_FIELDS | dict.fromkeys(_CHAT_ONLY, msgspec.UNSET)
+        changes |= {"prompt": write_ids(ids), "logprobs": top if self.params.logprobs else msgspec.UNSET}
+        if engine.strict and "temperature" not in self._fields:
+            changes["temperature"] = _OLD_CHAT_TEMPERATURE
+        target, translate = self.request.target.replace(b"/chat/", b"/", 1), partial(_completion_to_chat, top)
+        return NewPrompt(changes, len(ids), needs_limit=True, target=target, translate=translate)
+
+
+class Chat(ResumableChoices):
+    path = "/v1/chat/completions"
+    request_type = ChatRequest
+
+    def _read_parts(self, choice: Document) -> dict[Channel, str]:
+        body = choice["delta"]
+        thought = body.get("reasoning") or body.get("reasoning_content")
+        parts = {REASONING: thought} if thought else {}
+        for key, text in body.items():
+            if text and key not in _NOT_TEXT:
+                parts[TEXT if key == "content" else (Kind.TEXT, key)] = text
+        for call in body.get("tool_calls") or ():
+            index, function = call.get("index", 0), call.get("function") or {}
+            if call.get("id"):
+                parts[Kind.CALL_START, index] = "."  # A replay has another id.
+            for key, kind in _CALL_KEYS.items():
+                if function.get(key) or key == "arguments":
+                    parts[kind, index] = parts.get((kind, index), "") + (function.get(key) or "")
+        return parts
+
+    def _write_choice(self, delta: Delta, choice: Document, leg: LegContext) -> None:
+        body = choice["delta"]
+        if REASONING in delta.parts and "reasoning_keys" not in leg.notes:
+            leg.notes["reasoning_keys"] = [key for key in _REASONING_KEYS if body.get(key)]
+        if not leg.is_resumed:
+            return
+        parts = dict(delta.parts)
+        calls = [call for call in body.get("tool_calls") or () if _write_call(call, parts)]
+        # What is left of the engine's own are its empty values.
+        body = {key: value for key, value in body.items() if not value and key != "role"}
+        for channel, text in parts.items():
+            if channel == REASONING:
+                body |= dict.fromkeys(leg.notes["reasoning_keys"], text)
+            elif channel[0] is Kind.TEXT:
+                body["content" if channel == TEXT else channel[1]] = text
+        choice["delta"] = body | {"tool_calls": calls} if calls else body
+
+
+def _write_call(call: Document, parts: dict[Channel, str]) -> bool:
+    """Takes the call's own out of `parts`. Returns whether any of it is new."""
+    index, function = call.get("index", 0), call.get("function") or {}
+    if call.get("id") and not parts.pop((Kind.CALL_START, index), ""):
+        del call["id"]  # The client keeps the id that it got first.
+        call.pop("type", None)
+    for key, kind in _CALL_KEYS.items():
+        if function.get(key):
+            function[key] = parts.pop((kind, index), "")
+    return bool(call.get("id") or any(map(function.get, _CALL_KEYS)))
+
+
+def _completion_to_chat(top_logprobs: int, chunk: Document) -> None:
+    chunk["object"] = "chat.completion.chunk"
+    if chunk.get("usage") is None:
+        chunk.pop("usage", None)
+    for place, choice in enumerate(chunk["choices"]):
+        finish = choice.get("finish_reason")
+        if prompt := choice.get("prompt_token_ids"):
+            chunk["prompt_token_ids"] = prompt
+        chunk["choices"][place] = {
+            "index": choice.get("index", 0),
+            "delta": {"content": choice.get("text") or ""},
+            "logprobs": _chat_logprobs(choice.get("logprobs"), top_logprobs),
+            "finish_reason": finish,
+            **({"stop_reason": choice.get("stop_reason")} if finish else {}),
+            **({"token_ids": choice["token_ids"]} if "token_ids" in choice else {}),
+        }
+
+
+def _chat_logprobs(logprobs: Document | None, top: int) -> Document | None:
+    def entry(token: str, logprob: float | None) -> Document:
+        return {"token": token, "logprob": logprob, "bytes": list(token.encode(errors="replace"))}
+
+    if not logprobs:
+        return None
+    columns = logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"]
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in (others or {}).items()][:top]}
+        for token, logprob, others in zip(*columns, strict=False)
+    ]
+    return {"content": content}
+
+
+CHAT = Chat()

@@ -1,0 +1,58 @@
+"""What an event of any API says, in neutral terms. A codec reads these, and writes them back once edited."""
+
+from collections.abc import Hashable
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+from proxy.apis.failures import Failure
+
+
+class Kind(StrEnum):
+    TEXT = auto()
+    REASONING = auto()
+    CALL_NAME = auto()
+    CALL_ARGUMENTS = auto()
+    # These two stand for something that has no text. Their value is only compared with a replay's.
+    CALL_START = auto()
+    STRUCTURE = auto()  # Such as the start or the end of a block.
+
+
+# A part of an answer that only ever grows: its kind, and then whatever tells it from others of that kind.
+Channel = tuple[Hashable, ...]
+TEXT: Channel = (Kind.TEXT,)
+REASONING: Channel = (Kind.REASONING,)
+CALL_KINDS = frozenset({Kind.CALL_START, Kind.CALL_NAME, Kind.CALL_ARGUMENTS})
+TEXTLESS_KINDS = frozenset({Kind.CALL_START, Kind.STRUCTURE})
+# The two reasons for a finish that Lifeline has to know.
+STOP, TOOL_CALLS = "stop", "tool_calls"
+
+
+class Delta(Struct):
+    """What one event adds to one choice."""
+
+    parts: dict[Channel, str]  # In the order in which the model wrote them.
+    choice: int = 0
+    token_ids: list[int] | None = None
+    logprobs: int = 0  # The number of entries. When it is lowered, the last ones remain.
+    finish: str | None = None
+    # Lifeline sets these for the codec.
+    stop_string: str | None = None  # One that the engine could not see.
+    is_first: bool = False  # The client has nothing of this choice yet.
+
+
+class Usage(Struct):
+    prompt: int | None
+    completion: int
+    # Lifeline sets these for the codec.
+    reasoning: int = 0
+    is_only_total: bool = False  # The engine was asked for running usage, and gave just this.
+
+
+class Event(Struct):
+    deltas: list[Delta]
+    model: str | None = None  # None for an event that never names one.
+    prompt_ids: list[int] | None = None
+    usage: Usage | None = None
+    doubt: Failure | None = None  # It ends the answer in a way that an abort would too.
+    number: int = 0  # Lifeline sets it: how many events the client has before this one.
