@@ -95,19 +95,19 @@ class _Scanner(Scanner):
 
     def scan_plain(self) -> Any:
         token = super().scan_plain()
-        return self._unread_colon(token) if self.flow_level and self.reader.peek() in ",[]{}" else token
+        if self.flow_level and self.reader.peek(-1) == ":" and self.reader.peek() in ",[]{}":
+            token.value = token.value[:-1].rstrip()
+            self.reader.pointer -= 1
+        return token
 
     def scan_anchor(self, kind: Any) -> Any:
-        return self._unread_colon(super().scan_anchor(kind))
+        token = super().scan_anchor(kind)
+        token.value, colon, rest = token.value.partition(":")
+        self.reader.pointer -= len(colon + rest)
+        return token
 
     def scan_yaml_directive_value(self, start_mark: Any) -> tuple[int, int]:
         """A `%YAML` line changes no rule."""
         super().scan_yaml_directive_value(start_mark)
         self.yaml_version = (1, 1)
         return (1, 1)
-
-    def _unread_colon(self, token: Any) -> Any:
-        if token.value.endswith(":") and self.reader.peek(-1) == ":":
-            token.value = token.value[:-1].rstrip()
-            self.reader.pointer -= 1
-        return token
