@@ -40,6 +40,11 @@ class Delta(Struct):
     stop_string: str | None = None  # One that the engine could not see.
     is_first: bool = False  # The client has nothing of this choice yet.
 
+    def has_news(self, *, shows_ids: bool) -> bool:
+        return any(self.parts.values()) or bool(
+            self.finish or self.logprobs or (shows_ids and self.token_ids)
+        )
+
 
 class Usage(Struct):
     prompt: int | None

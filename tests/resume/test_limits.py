@@ -2,6 +2,7 @@
 
 from tests.harness.streams import CHAT
 from tests.resume.asks import AS_JSON, PARSERS, SAMPLED, TOOLS, chat
+from tests.resume.token_relay import encode, follow
 
 LONG = chat(max_tokens=2000, ignore_eos=True, logprobs=True)
 
@@ -68,3 +69,10 @@ async def test_past_the_bound_on_all_records_a_stream_goes_on_but_cannot_be_resu
     assert "limits.max_total_answers" in broken.error["message"]
     assert (await rig.cut(CHAT, chat(max_tokens=20), 12)).error is None
     await rig.proxy.await_metric("lifeline_answer_bytes", 0)
+
+
+def test_an_engine_that_makes_up_choices_cannot_grow_the_record_without_bound():
+    events = [encode({"choices": [{"index": index, "delta": {}}]}) for index in range(6000)]
+    followed = follow(CHAT).feed(*events)
+    assert "resume.max_kept" in followed.record.why_lost
+    assert len(followed.record.transcripts) < 5000

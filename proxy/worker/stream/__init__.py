@@ -1,7 +1,8 @@
 """Makes one stream for the client out of the streams of several engines. Each engine's part is a leg.
 
-`stream` plans each leg. `relay` takes the engine's bytes, and hands each event that it has to parse to `leg`,
-which writes it to a `transcript` and says when the client gets it. Only the codecs know one API from another.
+`stream` plans each leg. `relay` takes the engine's bytes, and hands `leg` each event that it has to parse.
+`splicer` writes that to a `transcript` and edits it, and `leg` says when the client gets it. Only the codecs
+in `proxy.apis` know one API from another.
 """
 
 from proxy.worker.stream.methods import Method, Mode

@@ -24,7 +24,7 @@ Post = Callable[[str, Document], Awaitable[Document]]
 
 class Continuation(NamedTuple):
     changes: Document  # To the client's body.
-    target: bytes | None
+    target: bytes
     rewriter: ContinuationRewriter
 
 
@@ -69,9 +69,8 @@ class ContinuationBuilder:
         changes, scanner = prompt.changes | self._limits(cut.tokens or 0, prompt), self._stop_scanner(cut)
         if scanner and scanner.sees_all_stops:
             changes["include_stop_str_in_output"] = True
-        return Continuation(
-            changes, prompt.target, ContinuationRewriter(self._record, cut, prompt, ids, scanner)
-        )
+        rewriter = ContinuationRewriter(self._record, cut, prompt, ids, scanner)
+        return Continuation(changes, prompt.target or self._request.request.target, rewriter)
 
     def _limits(self, spent: int, prompt: NewPrompt) -> Document:
         request, engine, prompt_tokens = self._request, self._engine, self._record.prompt_tokens

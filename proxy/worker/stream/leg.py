@@ -4,26 +4,20 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-import msgspec
-
-from proxy.apis import sse
-from proxy.apis.codec import Codec, LegContext, Meaning, ResumableCodec
-from proxy.apis.events import CALL_KINDS, TEXTLESS_KINDS, TOOL_CALLS, Delta, Event
+from proxy.apis.codec import Codec, Meaning
+from proxy.apis.events import CALL_KINDS, TEXTLESS_KINDS, TOOL_CALLS, Delta
 from proxy.apis.failures import Failure, FailureKind, MismatchError
 from proxy.apis.http import Request
 from proxy.apis.parsed_request import Document
 from proxy.worker.stream.methods import Method, Mode, safe_methods
-from proxy.worker.stream.record import Record
-from proxy.worker.stream.rewriter import ContinuationRewriter
 from proxy.worker.stream.shape import Shape
-from proxy.worker.stream.transcript import TranscriptWriter
+from proxy.worker.stream.splicer import UNKNOWN_FORM, Splicer
 from proxy.worker.stream.withheld import WithheldEvents
 
 MAX_TEXTLESS = 32  # Some streams never hold text, only ids or log-probabilities.
 LONGEST_RUN = 512  # In tokens.
 _RUN_BYTES = LONGEST_RUN * 256  # What a run may hold before its record hears of it.
 _CUT_CALL = Failure(FailureKind.REJECTED, "a tool call ends inside its arguments")
-_UNKNOWN_FORM = (LookupError, TypeError, AttributeError, ValueError, OverflowError)
 
 
 class Leg:
@@ -74,203 +68,140 @@ class Leg:
 class RecordingLeg(Leg):
     """Records what it sends. Events wait until one brings text, so that a cut falls where text ends."""
 
-    codec: ResumableCodec
-
     def __init__(
         self,
-        codec: ResumableCodec,
+        splicer: Splicer,
         build_request: Callable[[], Request],
-        record: Record,
-        context: LegContext,
         mode: Mode,
+        method: Method | None,
         on_first_output: Callable[[Method | None], None],
-        method: Method | None = None,
-        rewriter: ContinuationRewriter | None = None,
     ) -> None:
-        super().__init__(codec, build_request)
+        super().__init__(splicer.codec, build_request)
         self.method = method
-        self._record = record
-        self._context = context
-        self._request = request = context.request
+        self._splicer = splicer
+        self._record = splicer.record
+        self._request = request = splicer.leg.request
         self._mode = mode
         self._on_first_output = on_first_output
-        self._rewriter = rewriter
-        cut = rewriter.cut if rewriter else None
-        self._writers = {choice: TranscriptWriter(each, cut) for choice, each in record.transcripts.items()}
-        self._behind = {choice for choice, writer in self._writers.items() if writer.is_behind}
-        self._uncommitted: set[TranscriptWriter] = set()
-        self._size, self._events = record.size, record.events  # With what is withheld.
-        self._latest, self._latest_sent = Event([]), b""
+        self._latest_sent = b""
         self._textless = 0  # Events since the last release.
-        self._has_new_text = False
+        self._is_due = False  # The latest event is one that the client should not have to wait for.
+        self._withholds_calls = mode is not Mode.LIVE
         self._withholds_to_the_end = False
         # Some parsers show nothing until a call is whole.
-        self._max_textless = math.inf if request.offers_tools and mode is not Mode.LIVE else MAX_TEXTLESS
-        has_ids = context.engine.returns_ids and self._writers[0].follows_all_ids
+        self._max_textless = math.inf if request.offers_tools and self._withholds_calls else MAX_TEXTLESS
+        has_ids = splicer.leg.engine.returns_ids and splicer.writers[0].follows_all_ids
         self._waits_out_spaces = request.may_lose_spaces(has_ids=has_ids)
 
     @property
     def memory(self) -> int:
-        record = self._record
-        return self.withheld.memory + (0 if record.why_lost else self._size + len(record.prompt_ids or b""))
+        kept = 0 if self._record.why_lost else self._splicer.size + len(self._record.prompt_ids or b"")
+        return self.withheld.memory + kept
 
     @property
     def withholds_output(self) -> bool:
-        return any(writer.withheld.text_channels for writer in self._uncommitted)
+        return self._splicer.has_uncommitted_text
 
     def take_prompt_ids(self, event: bytes) -> bytes:
-        if self.method is None and self._context.added.ids and not self._record.knows_prompt:
-            event, ids = self.codec.take_prompt_ids(event)
+        if self.method is None and self._splicer.leg.added.ids and not self._record.knows_prompt:
+            event, ids = self._splicer.codec.take_prompt_ids(event)
             self._record.note_prompt(ids)
         return event
 
     def take(self, event: bytes, data: bytes, document: Document | None, meaning: Meaning) -> bytes:
-        self.fast_room, self._has_new_text = 0, False
+        splicer, is_end = self._splicer, meaning is Meaning.END
+        self.fast_room, self._is_due = 0, False
         if document is not None:
             event = self._edit(event, data, document)
-        elif meaning is not Meaning.END:
+        elif not is_end:
             self._lose_track()
-        if not self._behind:
-            self._record.check_room(self._size + self.withheld.memory, self.withheld.size)
-        elif meaning is Meaning.END:
+        if not splicer.behind:
+            self._record.check_room(splicer.size + self.withheld.memory, self.withheld.size)
+            self._textless += bool(event)
+        elif is_end:
             raise MismatchError("the new answer ends before what the client has")
-        self._textless += bool(event) and not self._behind
-        if not (self.doubt is None if meaning is Meaning.END else self._may_release()):
+        if not (self.doubt is None if is_end else self._may_release()):
             self.withheld.add(event)
             return b""
-        ready = self.release() + event
-        if self._has_new_text:
+        if self._is_due:
             self._latest_sent, self.fast_room = event, self._find_fast_room()
-        return ready
+        return self.release() + event
 
     def release(self) -> bytes:
         if not self.has_output:
             self._on_first_output(self.method)
-        self._commit(monotonic())
-        return super().release()
+        self.has_output, self._textless = True, 0
+        self._splicer.commit(monotonic())
+        return self.withheld.drain()
 
     def learn_shape(self, event: bytes) -> Shape | None:
         shape = Shape.learn(event, self._latest_sent, self.codec.token_keys)
-        return (
-            shape if shape and shape.can_be_merged(has_ids=bool(self._latest.deltas[0].token_ids)) else None
-        )
+        has_ids = bool(self._splicer.latest.deltas[0].token_ids)
+        return shape if shape and shape.can_be_merged(has_ids=has_ids) else None
 
     def record_run(self, merged: bytes, events: int, sent_at: float) -> None:
-        self._events += events - 1
         try:
-            self._splice(msgspec.json.decode(sse.data_of(merged) or b""))
-        except _UNKNOWN_FORM:  # Such as text that is not UTF-8.
+            self._splicer.add_run(merged, events)
+        except UNKNOWN_FORM:  # Such as text that is not UTF-8.
             self._lose_track()
-        self._commit(sent_at)
+        self._splicer.commit(sent_at)
 
     def _edit(self, event: bytes, data: bytes, document: Document) -> bytes:
-        """What the client is to get for it."""
+        splicer = self._splicer
         try:
-            if not self._splice(document):
-                return b""
-        except _UNKNOWN_FORM:
+            edited = splicer.edit(event, data, document)
+        except UNKNOWN_FORM:
             self._lose_track()
             return event
-        if self.method is None and not (self._context.added.fields and self.codec.shows_added_fields(data)):
-            return event
-        edited = msgspec.json.encode(document)
-        before, found, after = event.partition(data)
-        return before + edited + after if found else sse.encode_event(edited)
+        self.ending, self.doubt = splicer.ending, splicer.latest.doubt or self.doubt
+        for delta in splicer.latest.deltas:
+            self._decide_on(delta)
+        return edited
 
-    def _splice(self, document: Document) -> bool:
-        """Records an event, and edits it to follow the client's last. Returns whether it is to be sent."""
-        record, rewriter = self._record, self._rewriter
-        event = self._latest = (
-            rewriter.decode(self.codec, document) if rewriter else self.codec.decode(document)
-        )
-        if event.model != record.model and event.model is not None:
-            if self.method is not None:
-                raise MismatchError("the engine serves another model", engine_refused=True)
-            record.note_model(event.model)
-        if not rewriter and event.deltas and self._request.has_one_choice and not record.knows_prompt:
-            ids = msgspec.json.encode(event.prompt_ids) if event.prompt_ids else None
-            record.note_prompt(ids, event.usage.prompt if event.usage else None)
-        is_new = not event.deltas
-        for delta in event.deltas:
-            is_new |= self._add(delta, event)
-        if rewriter:
-            whole = self._writers[0].withheld
-            rewriter.add_up_usage(event, whole)
-            if rewriter.has_found_stop:
-                self.ending = self.codec.encode_end(rewriter.final_usage(whole), document, self._context)
-        self.doubt, event.number = event.doubt or self.doubt, self._events
-        is_sent = self.codec.encode(event, document, self._context) and (is_new or self.method is None)
-        self._events += is_sent
-        return is_sent
-
-    def _add(self, delta: Delta, event: Event) -> bool:
-        """Cuts a delta down to what is new to the client. Returns whether anything is."""
-        request, withholds_calls = self._request, self._mode is not Mode.LIVE
-        if (writer := self._writers.get(delta.choice)) is None:
-            writer = self._writers[delta.choice] = TranscriptWriter(self._record.add_choice(delta.choice))
-        self._uncommitted.add(writer)
-        writer.count(delta, event.usage)
-        if self._rewriter:
-            self._rewriter.rewrite(delta, writer.withheld.tokens)
-        self._size += writer.add(delta)
-        if self._behind and not writer.is_behind:
-            self._behind.discard(delta.choice)
-        is_new = bool(delta.finish or delta.logprobs or (delta.token_ids and not self._context.added.ids))
+    def _decide_on(self, delta: Delta) -> None:
+        request, writers = self._request, self._splicer.writers
         for channel, text in delta.parts.items():
-            self._withholds_to_the_end |= withholds_calls and channel[0] in CALL_KINDS
-            is_new |= bool(text)
+            self._withholds_to_the_end |= self._withholds_calls and channel[0] in CALL_KINDS
             if text and channel[0] not in TEXTLESS_KINDS:
-                self._has_new_text |= not (self._waits_out_spaces and text.isspace())
+                self._is_due |= not (self._waits_out_spaces and text.isspace())
         if not request.has_one_choice:
-            self._has_new_text |= bool(delta.finish)
-        elif delta.finish or (writer.withheld.tokens or 0) >= (request.max_tokens or math.inf):
+            self._is_due |= bool(delta.finish)
+        elif delta.finish or (writers[0].draft.tokens or 0) >= (request.max_tokens or math.inf):
             # No request can ask for zero tokens, so until the end a death rewinds to before the last one.
             self._withholds_to_the_end = True
-        if (
-            delta.finish == TOOL_CALLS
-            and withholds_calls
-            and not self._record.why_lost
-            and writer.has_cut_call()
-        ):
+        ends_calls = delta.finish == TOOL_CALLS and self._withholds_calls and not self._record.why_lost
+        if ends_calls and writers[delta.choice].has_cut_call():
             self.doubt = _CUT_CALL  # Release 0.20 reports an abort this way.
-        return is_new
 
     def _may_release(self) -> bool:
         if self._record.why_lost is not None:
             return True
-        if self._withholds_to_the_end or self._behind:
+        if self._withholds_to_the_end or self._splicer.behind:
             return False
-        if not (self._has_new_text or self._textless > self._max_textless):
+        if not (self._is_due or self._textless > self._max_textless):
             return False
         if self._mode is Mode.HOLD:
-            delivered = self._record.delivered(self._writers[0].withheld)
-            self._withholds_to_the_end = not safe_methods(self._request, delivered, self._context.engine)
+            delivered = self._record.delivered(self._splicer.writers[0].draft)
+            self._withholds_to_the_end = not safe_methods(self._request, delivered, self._splicer.leg.engine)
         return not self._withholds_to_the_end
 
     def _find_fast_room(self) -> int:
         """There is none unless the latest event held one text and its ids, and the next needs no decision."""
-        request, writer, [delta, *others] = self._request, self._writers[0], self._latest.deltas
-        if others or len(delta.parts) > 1 or delta.logprobs or delta.finish or not request.has_one_choice:
+        request, splicer = self._request, self._splicer
+        deltas = splicer.latest.deltas
+        if len(deltas) > 1 or len((delta := deltas[0]).parts) > 1 or delta.logprobs or delta.finish:
             return 0
-        if self._waits_out_spaces or writer.repeats_tokens or (self._rewriter and not self._rewriter.is_done):
+        if self._waits_out_spaces or not (request.has_one_choice and splicer.is_past_the_cut):
             return 0
-        if not self._record.has_room_for(self._size + _RUN_BYTES):
+        if not self._record.has_room_for(splicer.size + _RUN_BYTES):
             return 0
-        if (tokens := writer.withheld.tokens) is None:
+        if (tokens := splicer.writers[0].draft.tokens) is None:
             return LONGEST_RUN
         # The token that reaches the limit is withheld, and only ids show which that is.
         left = request.max_tokens - tokens - 1 if request.max_tokens else LONGEST_RUN
         return min(left, LONGEST_RUN) if delta.token_ids else 0
 
-    def _commit(self, sent_at: float) -> None:
-        for writer in self._uncommitted:
-            writer.commit(keeps_text=self._record.why_lost is None)
-        self._uncommitted.clear()
-        self._textless = 0
-        self._record.note_sent(self._size, self._events, self._context.notes, sent_at)
-
     def _lose_track(self) -> None:
         if self.method is not None and not self.has_output:
             raise MismatchError("the new stream has an unknown form", engine_refused=True)
-        self._has_new_text = False
         self._record.lose("It held an event of an unknown form.")

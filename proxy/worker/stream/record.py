@@ -29,9 +29,9 @@ class Record:
     def prompt_tokens(self) -> int | None:
         return self.prompt_ids.count(b",") + 1 if self.prompt_ids else self._prompt_tokens
 
-    def delivered(self, withheld: Transcript | None = None) -> Delivered:
-        """With `withheld`, as it would be if the client got that too."""
-        latest = withheld or self.transcripts[0]
+    def delivered(self, draft: Transcript | None = None) -> Delivered:
+        """With a draft, as it would be if the client got that too."""
+        latest = draft or self.transcripts[0]
         channels = self.transcripts[0].text_channels | latest.text_channels
         other = len(self.transcripts) > 1 or not channels <= {TEXT, REASONING}
         has_all_ids = latest.has_all_ids and self.prompt_ids is not None

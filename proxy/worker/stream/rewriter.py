@@ -71,9 +71,8 @@ class ContinuationRewriter:
             elif moves_on or not (scanner.sees_all_stops or scanner.is_inside_a_stop):
                 self._scanner, text = None, text + scanner.flush()
         if text or channel in parts:
-            delta.parts = (
-                {channel: text} | parts | {channel: text}
-            )  # It comes before what the model moved on to.
+            # It comes before whatever the model has moved on to.
+            delta.parts = {channel: text} | {key: part for key, part in parts.items() if key != channel}
 
     def add_up_usage(self, event: Event, whole: Transcript) -> None:
         before, usage = self.cut.tokens, event.usage
@@ -87,12 +86,8 @@ class ContinuationRewriter:
         usage.reasoning = whole.reasoning_tokens
 
     def final_usage(self, whole: Transcript) -> Usage | None:
-        prompt = self._record.prompt_tokens
-        return (
-            None
-            if prompt is None or whole.tokens is None
-            else Usage(prompt, whole.tokens, whole.reasoning_tokens)
-        )
+        prompt, tokens = self._record.prompt_tokens, whole.tokens
+        return None if prompt is None or tokens is None else Usage(prompt, tokens, whole.reasoning_tokens)
 
     def _check_first_words(self, delta: Delta, text: str, tokens: int | None) -> None:
         # A reasoning parser that misreads the prompt puts the answer in the wrong field.
@@ -103,11 +98,7 @@ class ContinuationRewriter:
             is_misplaced = REASONING in delta.parts
         if is_misplaced:
             raise MismatchError("the reasoning parser lost its place", engine_refused=True)
-        if (
-            self.cut.tokens
-            and self._prompt_tokens is not None
-            and self._prompt_tokens == self._record.prompt_tokens
-        ):
+        if self.cut.tokens and self._prompt_tokens and self._prompt_tokens == self._record.prompt_tokens:
             delivered = self._record.transcripts[0].read(self._channel)
             if shared_length(text, delivered) >= min(len(text), len(delivered)) > 0:
                 raise MismatchError("the engine began the answer again", engine_refused=True)

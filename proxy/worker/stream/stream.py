@@ -8,7 +8,7 @@ from functools import partial
 from time import monotonic
 from typing import Protocol
 
-from proxy.apis.codec import Codec, LegContext, ResumableCodec
+from proxy.apis.codec import LegContext, ResumableCodec
 from proxy.apis.failures import EngineError, Failure, FailureKind, MismatchError, parse_object
 from proxy.apis.features import Features
 from proxy.apis.http import Request
@@ -27,6 +27,7 @@ from proxy.worker.stream.leg import Leg, RecordingLeg
 from proxy.worker.stream.methods import Method, Mode, safe_methods
 from proxy.worker.stream.record import Record
 from proxy.worker.stream.relay import Relay
+from proxy.worker.stream.splicer import Splicer
 
 # How long finding out an engine's features may delay a new stream, and one that needs them to go on.
 FIRST_LEG_WAIT, RESUME_WAIT = 2.0, 60.0
@@ -67,38 +68,35 @@ class Streams:
         self.features = features
         self.client = client
         self._counts = {"fast": 0, "parsed": 0}
-        metrics.totals(
-            "stream_events", "Events from engines, by how they were handled.", "handling", self._counts
-        )
+        metrics.totals("stream_events", "Engines' events, fast or parsed.", "handling", self._counts)
 
     def follow(self, client: Client, request: Request, memory: Memory, on_resume: OnResume) -> "Stream":
         """For any request: an engine may answer with events although none were asked for."""
-        intent, settings = client.intent, self.live.settings
-        codec, limit = intent.codec, settings.limits.max_answer_buffer
-        relay = partial(Relay, set_kept=memory.set_kept, limit=limit, counts=self._counts)
+        intent, codec = client.intent, client.intent.codec
         if not intent.stream:
             why = "It was passed on as it came."
-        elif not (
-            isinstance(codec, ResumableCodec) and codec.path == client.route.label and intent.repeatable
+        elif (
+            not isinstance(codec, ResumableCodec) or codec.path != client.route.label or not intent.repeatable
         ):
             why = "Streams of this kind cannot be resumed."
-        elif (mode := client.resume_mode or Mode(settings.resume.mode)) is Mode.OFF:
+        elif (mode := client.resume_mode or Mode(self.live.settings.resume.mode)) is Mode.OFF:
             why = "Resuming is off."
         else:
             with suppress(*UNREADABLE):
                 if not intent.is_unwieldy:
-                    new_record = partial(Record, settings, memory.may_record)
-                    return _ResumableStream(self, client, codec, request, mode, relay, new_record, on_resume)
+                    return _ResumableStream(self, client, codec, request, memory, mode, on_resume)
             why = "Its request has too many values, or ones that Lifeline cannot read."
-        return Stream(codec, request, relay, why)
+        return Stream(lambda: self.relay(Leg(codec, lambda: request), memory), why)
+
+    def relay(self, leg: Leg, memory: Memory) -> Relay:
+        return Relay(leg, memory.set_kept, self.live.settings.limits.max_answer_buffer, self._counts)
 
 
 class Stream:
     """One that is passed on as it came, and cannot be resumed."""
 
-    def __init__(self, codec: Codec, request: Request, relay: Callable[[Leg], Relay], why: str) -> None:
-        self._new_leg = partial(Leg, codec, lambda: request)
-        self._relay = relay
+    def __init__(self, new_relay: Callable[[], Relay], why: str) -> None:
+        self._new_relay = new_relay
         self._why = why
 
     def why_it_cannot_go_on(self) -> str | None:
@@ -110,7 +108,7 @@ class Stream:
 
     async def next_leg(self, backend: Backend, *, has_begun: bool) -> Relay | None:
         """None if this backend has no safe way to go on. Raises NoReplyError."""
-        return self._relay(self._new_leg())
+        return self._new_relay()
 
     def takes_blame(
         self, relay: Relay, backend: Backend, failure: Failure | None, body: bytes | None
@@ -135,9 +133,8 @@ class _ResumableStream(Stream):
         client: Client,
         codec: ResumableCodec,
         request: Request,
+        memory: Memory,
         mode: Mode,
-        relay: Callable[[Leg], Relay],
-        new_record: Callable[[], Record],
         on_resume: OnResume,
     ) -> None:
         self._streams = streams
@@ -145,10 +142,9 @@ class _ResumableStream(Stream):
         self._codec = codec
         self._request = codec.request_type(request)
         self._mode = mode
-        self._relay = relay
-        self._new_record = new_record
+        self._memory = memory
         self._on_resume = on_resume
-        self._record = new_record()
+        self._record = Record(streams.live.settings, memory.may_record)
         self._legs = 0
         self._failed_posts = 0
         self._mismatched: set[Method] = set()
@@ -201,7 +197,7 @@ class _ResumableStream(Stream):
 
     async def _begin(self, backend: Backend) -> Relay:
         if self._legs > 1:
-            self._record = self._new_record()
+            self._record = Record(self._streams.live.settings, self._memory.may_record)
         engine = await self._features(backend, FIRST_LEG_WAIT) if self._adds_fields else _UNKNOWN_ENGINE
         await yield_if_large(self._request.request.body)
         relay = self._leg(engine)
@@ -223,40 +219,25 @@ class _ResumableStream(Stream):
                 self._note_mismatch(backend, method, MismatchError("the request cannot be rewritten"))
         return None
 
-    def _leg(
-        self, engine: Features, method: Method | None = None, continuation: Continuation | None = None
-    ) -> Relay:
+    def _leg(self, engine: Features, method: Method | None = None, rest: Continuation | None = None) -> Relay:
+        """Without `rest`, it begins at the start."""
         parsed, record = self._request, self._record
         added, request = parsed.added_fields(engine), parsed.request
         changes = self._added = added.fields
         if method is not None:
-            own = continuation.changes if continuation else parsed.replay_changes(record.notes)
-            changes = own | changes | ({"model": self._model} if self._model else {})
+            changes = (rest.changes if rest else parsed.replay_changes(record.notes)) | changes
+            changes |= {"model": self._model} if self._model else {}
             # Before 0.14, an engine refuses an id that it still has.
             headers = _REQUEST_ID.sub(rb"\1-%d\r" % self._legs, request.headers)
-            request = replace(
-                request, headers=headers, target=(continuation and continuation.target) or request.target
-            )
+            request = replace(request, headers=headers, target=rest.target if rest else request.target)
 
         def build_request() -> Request:
             return request.with_body(parsed.body_with(changes)) if changes else request
 
-        context = LegContext(
-            parsed, engine, added, record.notes.copy(), method is not None, bool(continuation)
-        )
-        rewriter = continuation.rewriter if continuation else None
-        return self._relay(
-            RecordingLeg(
-                self._codec,
-                build_request,
-                record,
-                context,
-                self._mode,
-                self._on_first_output,
-                method,
-                rewriter,
-            )
-        )
+        context = LegContext(parsed, engine, added, record.notes.copy(), method is not None, rest is not None)
+        splicer = Splicer(self._codec, record, context, rest.rewriter if rest else None)
+        leg = RecordingLeg(splicer, build_request, self._mode, method, self._on_first_output)
+        return self._streams.relay(leg, self._memory)
 
     @property
     def _model(self) -> object:

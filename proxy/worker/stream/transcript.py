@@ -66,7 +66,7 @@ class TranscriptWriter:
         self.follows_all_ids = cut is None or (transcript.has_all_ids and cut.spells_text)
         # Its channels hold only what is new. The rest of it describes the whole.
         span = transcript.reasoning_span if cut else (0, 0)
-        self.withheld = Transcript({}, transcript.last_channel, self._tokens_before, False, span)
+        self.draft = Transcript({}, transcript.last_channel, self._tokens_before, False, span)
         behind = {channel: len(data) for channel, data in transcript.channels.items()}
         if cut is not None:
             rewound = (transcript.tokens or 0) - (cut.tokens or 0)
@@ -84,7 +84,7 @@ class TranscriptWriter:
         return not _TOKEN_CHANNELS.isdisjoint(self._behind)
 
     def count(self, delta: Delta, usage: Usage | None) -> None:
-        new, before = self.withheld, self.withheld.tokens
+        new, before = self.draft, self.draft.tokens
         own = self._counter.count(delta, usage)
         new.tokens = None if own is None or self._tokens_before is None else self._tokens_before + own
         # Before 0.13, a token that a parser swallows loses its id.
@@ -94,7 +94,7 @@ class TranscriptWriter:
 
     def add(self, delta: Delta) -> int:
         """Cuts a delta down to what the client does not have, and returns the memory that this takes."""
-        delta.is_first, size = not (self._transcript.channels or self.withheld.channels), 0
+        delta.is_first, size = not (self._transcript.channels or self.draft.channels), 0
         for channel, text in delta.parts.items():
             data = text.encode()
             if self._behind:
@@ -103,7 +103,7 @@ class TranscriptWriter:
             if data:
                 size += self._append(channel, data)
                 if channel[0] not in TEXTLESS_KINDS:
-                    self.withheld.last_channel = channel
+                    self.draft.last_channel = channel
         if delta.token_ids:
             data = self._skip_repeated(_IDS, array("I", delta.token_ids).tobytes())
             delta.token_ids = delta.token_ids[len(delta.token_ids) - len(data) // _ID_SIZE :]
@@ -120,7 +120,7 @@ class TranscriptWriter:
 
     def has_cut_call(self) -> bool:
         try:
-            for channel, data in self.withheld.channels.items():
+            for channel, data in self.draft.channels.items():
                 if channel[0] is Kind.CALL_ARGUMENTS:
                     msgspec.json.decode(data)
         except (msgspec.DecodeError, RecursionError):
@@ -128,8 +128,8 @@ class TranscriptWriter:
         return False
 
     def commit(self, *, keeps_text: bool) -> None:
-        """The client has got what was withheld."""
-        old, new = self._transcript, self.withheld
+        """The client has got the draft."""
+        old, new = self._transcript, self.draft
         for channel, data in new.channels.items() if keeps_text else ():
             if channel in old.channels:
                 old.channels[channel] += data
@@ -142,7 +142,7 @@ class TranscriptWriter:
             old.tokens, old.has_all_ids = new.tokens, new.has_all_ids
 
     def _append(self, channel: Channel, data: bytes) -> int:
-        channels = self.withheld.channels
+        channels = self.draft.channels
         if channel in channels:
             channels[channel] += data
         elif data:
