@@ -2,50 +2,94 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml as pyyaml
-from ruamel.yaml import error as ruamel
+import yaml
 
-from proxy.config.problems import ConfigError, Location
-from proxy.config.yaml_rules import RuleError, parse_yaml
+from proxy.config.problems import ConfigError, Location, key_name
 
 MAX_BYTES = 1024 * 1024
+_MAX_VALUES = 100_000  # Aliases can make a small file enormous.
+_MAX_DEPTH = 20
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 _ADVICE = {
     "'\\t'": "YAML allows spaces here, not tabs",
     "'`'": "remove the backticks or the Markdown fence",
     "undefined alias": "undefined alias; quote a value that starts with *",
     "mapping values": "check the indentation, and quote a value in which a colon ends a word",
     "but found ':'": "check the indentation, and quote an IPv6 address",
-    "for merging": "<< takes a mapping",
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class YamlFile:
+    """Scalars stay text, since YAML would turn `010`, `1:30` and `no` into 8, 90 and false."""
+
     path: Path
-    values: dict[str, Any]
+    values: dict[str, Any] = field(default_factory=dict)
+    lines: dict[Location, int] = field(default_factory=dict)
+    _converted: int = 0
 
     def place_of(self, location: Location) -> str:
-        """`path:line` of a key, or of the nearest key around it that the file spells out."""
-        place = str(self.path)
-        parent: Any = self.values
-        with suppress(AttributeError, LookupError, TypeError):
-            for part in location:
-                place, parent = f"{self.path}:{parent.lc.key(part)[0] + 1}", parent[part]
-        return place
+        while location and location not in self.lines:
+            location = location[:-1]
+        return f"{self.path}:{self.lines[location]}" if location else str(self.path)
+
+    def _convert(self, node: yaml.Node, location: Location) -> Any:
+        self._converted += 1
+        if self._converted > _MAX_VALUES or len(location) > _MAX_DEPTH:
+            raise self._error(node, "nested too deeply, or too large once its aliases are expanded")
+        if isinstance(node, yaml.MappingNode):
+            return self._convert_mapping(node, location)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self.lines[(*location, index)] = item.start_mark.line + 1
+            return [self._convert(item, (*location, index)) for index, item in enumerate(node.value)]
+        if node.tag.startswith("!"):
+            raise self._error(node, "YAML tags are not supported; quote a value that starts with !")
+        return None if node.tag == _NULL else node.value
+
+    def _convert_mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, "a key must be plain text")
+            if key.value in own:
+                raise self._error(key, f"{key_name(key.value)} is set twice")
+            self.lines[(*location, key.value)] = key.start_mark.line + 1
+            converted = self._convert(value, (*location, key.value))
+            if key.tag != _MERGE:
+                own[key.value] = converted
+                continue
+            for parent in converted if isinstance(converted, list) else [converted]:
+                if not isinstance(parent, dict):
+                    raise self._error(key, "<< takes a mapping")
+                inherited = parent | inherited
+        return inherited | own
+
+    def _error(self, node: yaml.Node, reason: str) -> ConfigError:
+        return ConfigError(f"{self.path}:{node.start_mark.line + 1}: {reason}")
 
 
 def read_yaml(path: Path) -> YamlFile:
     """Raises ConfigError."""
+    file = YamlFile(path)
     with yaml_errors(path):
         data = read_bytes(path)
         # Text copied from a web page is often indented with no-break spaces.
         text = data.decode(json.detect_encoding(data)).replace("\N{NO-BREAK SPACE}", " ")
-        return YamlFile(path, parse_yaml(text))
+        documents = [node for node in yaml.compose_all(text, Loader=yaml.SafeLoader) if node.tag != _NULL]
+    if len(documents) > 1:
+        raise file._error(documents[1], "a second YAML document starts here; keep one")
+    if documents:
+        if not isinstance(documents[0], yaml.MappingNode):
+            raise file._error(documents[0], "expected lines of `key: value`")
+        file.values = file._convert(documents[0], ())
+    return file
 
 
 def read_bytes(path: Path) -> bytes:
@@ -66,14 +110,12 @@ def yaml_errors(path: Path) -> Iterator[None]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
-    except RuleError as error:
-        raise ConfigError(f"{path}:{error}") from None
-    except (ruamel.MarkedYAMLError, pyyaml.MarkedYAMLError) as error:  # PyYAML reads vLLM's own file.
+    except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = str(error.problem)
         reason = next((advice for sign, advice in _ADVICE.items() if sign in problem), problem)
         raise ConfigError(f"{path}:{line}: not valid YAML: {reason}") from None
-    except (ruamel.YAMLError, pyyaml.YAMLError):
+    except yaml.YAMLError:
         raise ConfigError(f"{path}: holds control characters; save the file as UTF-8 text") from None
     except (ValueError, OverflowError):
         raise ConfigError(f"{path}: not valid YAML: a \\U escape names no character") from None

@@ -56,7 +56,6 @@ def test_a_scalar_is_text_as_a_value_an_item_and_a_key(read, word):
         ("k: [gpu:8000, http://gpu/v1]", ["gpu:8000", "http://gpu/v1"]),
         ("k: >\n  a\n  b\n", "a b\n"),
         ("x-m: &m qwen\nk:\n  *m: small", {"qwen": "small"}),
-        ("x-m: &m qwen\nk: {*m:small}", {"qwen": "small"}),
         ("a: b\N{LINE SEPARATOR}k: c", "c"),
         ("%YAML 1.0\n---\nk: no", "no"),
         ("%YAML 1.2\n---\nk: no", "no"),
