@@ -1,6 +1,8 @@
 """The counters that change with each request, and the lease through which a request writes them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
 
@@ -83,8 +85,12 @@ class Lease:
         traffic.answering += change if self._answering else 0
         self._owed = owed
 
+    @property
+    def note_output_at(self) -> Callable[[float], None]:
+        """What `record_progress` comes to after its first call, as long as the request is not held back."""
+        return partial(setattr, self._traffic if self._task else TrafficCounters(), "output_at")
+
     def record_progress(self) -> None:
-        """It runs for each token."""
         if self._task is None:
             return
         if self.was_held_back:

@@ -19,7 +19,7 @@ from proxy.worker.record.recorder import Recorder
 from proxy.worker.routing.stored import StoredResponses
 from proxy.worker.scheduling.scheduler import Slot
 from proxy.worker.stream import Relay
-from proxy.worker.upstream import ConnectError, Connection, Upstream
+from proxy.worker.upstream import ConnectError, Connection, Pipe, Upstream
 from proxy.worker.whole_answer import WholeAnswer
 
 END_OF_BODY_PATIENCE = 1.0  # After the last event, the end of the body only saves the connection.
@@ -74,7 +74,6 @@ class Attempt:
         self.relay = relay  # It reads the answer, if that is a stream of events.
         self.outcome = Outcome()
         self.sent_at: float | None = None  # None while the request has not reached the engine.
-        self.events = 0  # Signs of the engine's progress.
         self._call = call
         self._response = call.response
         self._deps = deps
@@ -86,11 +85,17 @@ class Attempt:
         self._crash: Exception | None = None
         self._status = 0
         self._whole: WholeAnswer | None = None  # It reads any other answer.
+        self._parts = 0  # Of such an answer, that went to the client.
         self._deadline: asyncio.TimerHandle | None = None
         self._met_stale_connection = False
         self._write: Callable[[bytes], None] | None = None  # Set at its first output.
         self._is_watched = bool(slot.permit or trial)  # These wait for its first events.
         self._opening = b"" if call.request.route.codec.stores_answers else None  # Until it has shown its id.
+
+    @property
+    def events(self) -> int:
+        """Signs of the engine's progress."""
+        return self.relay.events + self._parts
 
     @property
     def age(self) -> float:
@@ -147,24 +152,23 @@ class Attempt:
         if has_events and (failure := self._whole.stop_keeping()):
             self._settle(Outcome(failure))
 
-    def on_body(self, data: bytes) -> None:
-        """This runs for each token."""
+    def on_body(self, data: bytes) -> Pipe | None:
         if self._opening is not None:
             self._look_for_id(self._opening + data[:_ID_COMES_WITHIN])
         if self._whole is not None:
             self._feed_whole(self._whole, data)
-            return
-        relay = self.relay
+            return None
+        relay, events_before = self.relay, self.relay.events
         ready = relay.feed(data)
-        if relay.events > self.events:
-            self.events = relay.events
-            self._lease.record_progress()
-            if self._is_watched:
-                self._tell_watchers()
+        if relay.events > events_before:
+            self._note_progress()
         if ready:
             (self._write or self._write_events)(ready)
         if relay.failure or relay.is_complete:
             self._near_end_of_stream()
+        elif self._write and not (self._is_watched or relay.is_inside_event or self._lease.was_held_back):
+            return relay.take_fast, self._write, self._lease.note_output_at
+        return None
 
     def on_end(self, *, by_close: bool) -> None:
         self._connection = None
@@ -177,6 +181,7 @@ class Attempt:
             return
         failure, answer = self._whole.end(by_close=by_close)
         if answer and answer.status < 300 and failure is None and self._call.request.message.method == "POST":
+            self._parts += 1
             self._note_progress()
         self._settle(Outcome(failure, answer))
 
@@ -233,17 +238,13 @@ class Attempt:
 
     def _feed_whole(self, whole: WholeAnswer, data: bytes) -> None:
         if whole.is_passed_on:
+            self._parts += 1
             self._note_progress()
         if failure := whole.feed(data):
             self._settle(Outcome(failure))
 
     def _note_progress(self) -> None:
-        self.events += 1
         self._lease.record_progress()
-        if self._is_watched:
-            self._tell_watchers()
-
-    def _tell_watchers(self) -> None:
         self.slot.note_progress()
         if self.trial is not None:
             self.trial.note_progress(self.events)

@@ -5,6 +5,7 @@ import errno
 import socket
 import ssl
 from collections import deque
+from collections.abc import Callable
 from functools import cached_property
 from time import monotonic
 from typing import Protocol, cast
@@ -18,13 +19,19 @@ from proxy.runtime.sockets import LOCAL_ERRNOS
 IDLE_LIFETIME = 2.0  # vLLM closes an idle connection after 5 s.
 # A reused connection that closes this soon, and says nothing, was probably closing already.
 STALE_WINDOW = 5.0
+# By the length of a read that is one whole chunk: its first line, and where its body starts.
+_FRAMING = {len(line) + size + 2: (line, len(line)) for size in range(1, 4096) if (line := b"%x\r\n" % size)}
+
+# Nearly every read is one chunk with one token, and takes this way past the HTTP parser and the receiver.
+# The three convert the chunk's body or decline it with None, write the result, and note the time.
+Pipe = tuple[Callable[[bytes], bytes | None], Callable[[bytes], None], Callable[[float], None]]
 
 
 class Receiver(Protocol):
     """Gets `on_end` or `on_break` once. `on_crash` gets what any of these raises."""
 
     def on_head(self, status: int, headers: RawHeaders) -> None: ...
-    def on_body(self, data: bytes) -> None: ...
+    def on_body(self, data: bytes) -> Pipe | None: ...
     def on_end(self, *, by_close: bool) -> None: ...
     def on_break(self, detail: str, *, stale: bool) -> None: ...
     def on_crash(self, error: Exception) -> None: ...
@@ -46,7 +53,7 @@ class Connection(asyncio.Protocol):
         self.idle_since = 0.0  # Zero until it is first reused.
         self._pool = pool
         self._receiver: Receiver | None = None
-        self._is_between_chunks = False
+        self._pipe: Pipe | None = None
         self._sent_at = 0.0
 
     @property
@@ -70,6 +77,7 @@ class Connection(asyncio.Protocol):
         self._transport.writelines((head + request.headers + b"\r\n", request.body))
 
     def set_paused(self, paused: bool) -> None:
+        self._pipe = None  # What waits in the socket meanwhile is no sign that the engine still lives.
         if paused:
             self._tcp.pause_reading()
         else:
@@ -89,11 +97,11 @@ class Connection(asyncio.Protocol):
             self.close()
             return
         try:
-            if self._is_between_chunks:
-                # Nearly every read is one whole chunk, and the parser would add a tenth to its cost.
-                body = data[data.find(b"\n") + 1 : -2]
-                if body and data == CHUNK % (len(body), body):
-                    receiver.on_body(body)
+            if (pipe := self._pipe) and (framing := _FRAMING.get(len(data))):
+                (convert, write, note_time), (size_line, start) = pipe, framing
+                if data[:start] == size_line and data[-2:] == b"\r\n" and (out := convert(data[start:-2])):
+                    write(out)
+                    note_time(monotonic())
                     return
             self._parse(data, receiver)
         except Exception as error:  # noqa: BLE001 - the event loop would report it as a lost connection.
@@ -109,13 +117,12 @@ class Connection(asyncio.Protocol):
             receiver.on_crash(error)
 
     def _parse(self, data: bytes, receiver: Receiver) -> None:
-        response = self._response
+        response, self._pipe = self._response, None
         had_head = response.status
         body = response.feed(data)
         if not had_head and response.status:
             receiver.on_head(response.status, response.headers)
-        if body and self._receiver is receiver:
-            receiver.on_body(body)
+        pipe = receiver.on_body(body) if body and self._receiver is receiver else None
         if self._receiver is not receiver:
             return
         if response.complete:
@@ -123,8 +130,8 @@ class Connection(asyncio.Protocol):
         elif response.malformed:
             self.close()
             receiver.on_break("the answer is not valid HTTP", stale=False)
-        else:
-            self._is_between_chunks = bool(body) and data == CHUNK % (len(body), body)
+        elif pipe and data == CHUNK % (len(body), body):  # Then the parser is between chunks.
+            self._pipe = pipe
 
     def _report_loss(self, receiver: Receiver, *, is_orderly: bool) -> None:
         response = self._response
@@ -149,7 +156,7 @@ class Connection(asyncio.Protocol):
 
     def _detach(self) -> None:
         if self._receiver is not None:
-            self._receiver, self._is_between_chunks = None, False
+            self._receiver = self._pipe = None
             self._response.close()
 
 

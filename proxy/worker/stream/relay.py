@@ -31,7 +31,7 @@ class Relay:
         self._limit = limit
         self._counts = counts  # Of all streams' events, by route.
         self._framer = sse.EventFramer()
-        self._is_inside_event = False
+        self.is_inside_event = False
         self._rejection = bytearray()
         self._uncounted = COUNT_EVERY
         # The run of fast events.
@@ -67,29 +67,46 @@ class Relay:
     def build_request(self) -> Request:
         return self.leg.build_request()
 
-    def feed(self, data: bytes, is_one_event: bool = False) -> bytes:
-        """Returns what the client is to get now. `is_over` implies `failure` or `is_complete`.
+    def feed(self, data: bytes) -> bytes:
+        """Returns what the client is to get now. `is_over` implies `failure` or `is_complete`."""
+        self._uncounted += len(data)
+        is_due = self._uncounted >= COUNT_EVERY or self._shape is not None  # Fast events went uncounted.
+        ready = []
+        for event in sse.split_events(self._framer.feed(data)):
+            ready.append(self.take_fast(event) or self._parse(event))
+            if self._shape is None and self.is_over:
+                break
+        partial = self._framer.buffered
+        self.is_inside_event, unread = partial > 0, partial + len(self._rejection)
+        if unread + self.leg.withheld.size > self._limit:
+            self.failure = Failure(FailureKind.ERROR, "events kept back outgrew limits.max_answer_buffer")
+            self._end_run()
+        if is_due:
+            self._uncounted = COUNT_EVERY if unread else 0  # The end of an event frees all of it.
+            self._set_kept(unread + self.leg.memory)
+        return b"".join(ready)
 
-        Most reads are one fast event. A call would add a tenth to the cost of that, so it is all done here.
-        """
+    def take_fast(self, event: bytes) -> bytes | None:
+        """What the client is to get, or None if this is not one event of the known shape."""
         shape = self._shape
-        if shape is not None and (is_one_event or not self._is_inside_event) and (found := shape.match(data)):
-            pieces = found.groups()
-            ids = pieces[shape.ids_at]
-            room = self._room - (ids.count(b",") + 1 if _COMMA in ids else 1)
-            if room >= 0 and pieces[::2] == shape.fixed:
-                self._room, self._last, self._sent_at = room, pieces, monotonic()
-                self._text += pieces[shape.text_at]
-                self._ids += ids
-                self.events += 1
-                self._counts["fast"] += 1
-                return data if shape.template is None else shape.template % shape.pick(pieces)
-        return self._parse(data) if is_one_event else self._feed_each_event(data)
+        if shape is None or (found := shape.pattern.fullmatch(event)) is None:
+            return None
+        pieces = found.groups()
+        ids = pieces[shape.ids_at]
+        room = self._room - (ids.count(_COMMA) + 1 if _COMMA in ids else 1)
+        if room < 0 or pieces[::2] != shape.fixed:
+            return None
+        self._room, self._last, self._sent_at = room, pieces, monotonic()
+        self._text += pieces[shape.text_at]
+        self._ids += ids
+        self.events += 1
+        self._counts["fast"] += 1
+        return event if shape.template is None else shape.template % shape.pick(pieces)
 
     def end(self) -> bytes:
         """The engine ended the body in good order, which need not mean that the answer is whole."""
         ready = b""
-        if self._is_inside_event:
+        if self.is_inside_event:
             last = self._framer.feed(b"\n\n")
             data = sse.data_of(last)
             if data == b"[DONE]" or parse_object(data or b"") is not None:
@@ -111,24 +128,6 @@ class Relay:
     def close(self) -> None:
         """The engine will say no more. It brings the record up to date, and may be called again."""
         self._end_run()
-
-    def _feed_each_event(self, data: bytes) -> bytes:
-        self._uncounted += len(data)
-        is_due = self._uncounted >= COUNT_EVERY or self._shape is not None  # Fast events went uncounted.
-        ready = []
-        for event in sse.split_events(self._framer.feed(data)):
-            ready.append(self.feed(event, True))
-            if self._shape is None and self.is_over:
-                break
-        partial = self._framer.buffered
-        self._is_inside_event, unread = partial > 0, partial + len(self._rejection)
-        if unread + self.leg.withheld.size > self._limit:
-            self.failure = Failure(FailureKind.ERROR, "events kept back outgrew limits.max_answer_buffer")
-            self._end_run()
-        if is_due:
-            self._uncounted = COUNT_EVERY if unread else 0  # The end of an event frees all of it.
-            self._set_kept(unread + self.leg.memory)
-        return b"".join(ready)
 
     def _parse(self, event: bytes) -> bytes:
         leg = self.leg

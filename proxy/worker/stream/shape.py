@@ -18,18 +18,18 @@ _Hole = tuple[int, bytes, bytes]  # Its kind, its key and its value.
 
 
 class Shape:
-    """`match` cuts an event into pieces: fixed ones and holes in turn, and last an empty one.
+    """`pattern` cuts an event into pieces: fixed ones and holes in turn, and last an empty one.
 
     The event has this shape if the fixed pieces equal `fixed`. They hold the stream's id, so the pattern
     knows only their lengths, or each stream would have to compile its own.
     """
 
-    __slots__ = ("fixed", "ids_at", "kinds", "match", "pick", "template", "text_at")
+    __slots__ = ("fixed", "ids_at", "kinds", "pattern", "pick", "template", "text_at")
 
     def __init__(self, fixed: tuple[bytes, ...], holes: list[_Hole]) -> None:
         self.fixed = fixed
         self.kinds = kinds = tuple([hole[0] for hole in holes])
-        self.match = _pattern(tuple(map(len, fixed)), kinds).fullmatch
+        self.pattern = _pattern(tuple(map(len, fixed)), kinds)
         self.text_at = 2 * kinds.index(_TEXT) + 1 if _TEXT in kinds else -1
         self.ids_at = 2 * kinds.index(_IDS) + 1 if _IDS in kinds else -1
         # Unless the client gets the event as it came, it gets `template % pick(pieces)`.
