@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
 
@@ -35,6 +34,9 @@ class TrafficCounters:
     work_changed_at: float = NEVER  # When `work` last left or reached zero.
     output_at: float = NEVER
     backlog_at: float = NEVER  # The same, for streams whose readers have held them back.
+
+    def note_output_at(self, now: float) -> None:
+        self.output_at = now
 
     def for_next_run(self) -> "TrafficCounters":
         return TrafficCounters(self.leases, self.task)
@@ -88,7 +90,7 @@ class Lease:
     @property
     def note_output_at(self) -> Callable[[float], None]:
         """What `record_progress` comes to after its first call, as long as the request is not held back."""
-        return partial(setattr, self._traffic if self._task else TrafficCounters(), "output_at")
+        return (self._traffic if self._task else TrafficCounters()).note_output_at
 
     def record_progress(self) -> None:
         if self._task is None:

@@ -4,7 +4,7 @@ An event takes one of two routes. If it has the shape of the last one that was p
 and is passed on at once. Any other is parsed. A run of fast events is recorded later, as if it were one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
 
 from proxy.apis import sse
@@ -38,7 +38,7 @@ class Relay:
         self._shape: Shape | None = None
         self._room = 0  # In tokens.
         self._text, self._ids = bytearray(), bytearray()
-        self._last: Sequence[bytes] = ()
+        self._last = b""
         self._sent_at = 0.0
         self._events_before = 0
         self._misses = 0  # Events since the last run that could have begun one.
@@ -96,7 +96,7 @@ class Relay:
         room = self._room - (ids.count(_COMMA) + 1 if _COMMA in ids else 1)
         if room < 0 or pieces[::2] != shape.fixed:
             return None
-        self._room, self._last, self._sent_at = room, pieces, monotonic()
+        self._room, self._last, self._sent_at = room, event, monotonic()
         self._text += pieces[shape.text_at]
         self._ids += ids
         self.events += 1
@@ -175,5 +175,5 @@ class Relay:
         shape, self._shape = self._shape, None
         if shape is not None and self._last:
             merged = shape.merge(self._last, self._text, self._ids)
-            self._text, self._ids, self._last, self._misses = bytearray(), bytearray(), (), 0
+            self._text, self._ids, self._last, self._misses = bytearray(), bytearray(), b"", 0
             self.leg.record_run(merged, self.events - self._events_before, self._sent_at)

@@ -57,9 +57,9 @@ class Shape:
         """Whether its one text and its ids are all that adds up over several events."""
         return self.kinds.count(_TEXT) == 1 and self.kinds.count(_IDS) == has_ids
 
-    def merge(self, last: Sequence[bytes], text: bytes | bytearray, ids: bytes | bytearray) -> bytes:
+    def merge(self, last: bytes, text: bytes | bytearray, ids: bytes | bytearray) -> bytes:
         """One event in place of many: the last one, with the text and ids of all."""
-        pieces: list[bytes | bytearray] = list(last)
+        pieces: list[bytes | bytearray] = self.pattern.split(last)[1:-1]
         pieces[self.text_at] = text
         pieces[self.ids_at] = ids[:1] + ids[1:].replace(b"[", b",")
         return b"".join(pieces)
