@@ -100,8 +100,8 @@ class Connection(asyncio.Protocol):
             if (pipe := self._pipe) and (framing := _FRAMING.get(len(data))):
                 (convert, write, note_time), (size_line, start) = pipe, framing
                 if data[:start] == size_line and data[-2:] == b"\r\n" and (out := convert(data[start:-2])):
-                    write(out)
                     note_time(monotonic())
+                    write(out)
                     return
             self._parse(data, receiver)
         except Exception as error:  # noqa: BLE001 - the event loop would report it as a lost connection.

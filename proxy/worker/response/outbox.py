@@ -51,12 +51,12 @@ class Outbox:
 
     def write(self, data: bytes) -> None:
         transport, self.last_write, self.wrote_at = self._direct, data, monotonic()
-        if transport is not None and 0 < len(data) <= WRITE_BUFFER and not transport.is_closing():
-            # aiohttp's write is a coroutine, and waking a task for each token would double its cost.
-            transport.write(CHUNK % (len(data), data) if self._is_chunked else data)
-            if transport.get_write_buffer_size() <= WRITE_BUFFER:
-                return
-        elif self._http.method != "HEAD":
+        if transport and transport.get_write_buffer_size() + len(data) <= WRITE_BUFFER:
+            if data and not transport.is_closing():  # An empty chunk would end the body.
+                # aiohttp's write is a coroutine, and waking a task for each token would double its cost.
+                transport.write(CHUNK % (len(data), data) if self._is_chunked else data)
+            return
+        if self._http.method != "HEAD":
             # A transport frees a write only when all of it is sent, and under TLS hides it from every count.
             self._pieces.extend(data[at : at + WRITE_BUFFER] for at in range(0, len(data), WRITE_BUFFER))
             self._queued += len(data)
