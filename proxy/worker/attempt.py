@@ -166,8 +166,12 @@ class Attempt:
             (self._write or self._write_events)(ready)
         if relay.failure or relay.is_complete:
             self._near_end_of_stream()
-        elif self._write and not (self._is_watched or relay.is_inside_event or self._lease.was_held_back):
-            return relay.take_fast, self._write, self._lease.note_output_at
+        elif (
+            relay.fast
+            and self._write
+            and not (self._is_watched or relay.is_inside_event or self._lease.was_held_back)
+        ):
+            return relay.fast.take, self._write, self._lease.note_output_at
         return None
 
     def on_end(self, *, by_close: bool) -> None:

@@ -101,7 +101,6 @@ class Handler:
             raise
         finally:
             self.poison.note_end(call, is_answered=outcome is not None)
-            stream.close()
 
     async def _try_a_backend(self, call: Call, stream: Stream) -> Attempt | None:
         """None if the backend that was chosen turned out not to be one for this request."""

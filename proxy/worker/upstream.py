@@ -69,6 +69,7 @@ class Connection(asyncio.Protocol):
 
     def start(self, request: Request, receiver: Receiver) -> None:
         self._receiver, self._sent_at = receiver, monotonic()
+        self._has_delayed_acks = False
         self._response = ResponseParser(bodyless=request.method == "HEAD")
         pool, method = self._pool, request.method.encode()
         head = b"%s %s%s HTTP/1.1\r\nHost: %s\r\n" % (method, pool.prefix, request.target, pool.authority)
@@ -132,6 +133,17 @@ class Connection(asyncio.Protocol):
             receiver.on_break("the answer is not valid HTTP", stale=False)
         elif pipe and data == CHUNK % (len(body), body):  # Then the parser is between chunks.
             self._pipe = pipe
+            self._delay_acks()
+
+    def _delay_acks(self) -> None:
+        """Acknowledging each token, and not every second one, would add a tenth to their cost.
+
+        Once for an answer: Linux undoes it when an acknowledgement is late, so an engine that waits for
+        one does so only once.
+        """
+        if not self._has_delayed_acks:
+            self._has_delayed_acks = True
+            self._tcp.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def _report_loss(self, receiver: Receiver, *, is_orderly: bool) -> None:
         response = self._response

@@ -8,7 +8,7 @@ import pytest
 from tests.forwarding.log_checks import assert_never_doubted
 from tests.forwarding.raw_http import ask, chunk, connect, encode, request
 from tests.forwarding.scripted import DONE, JSON, STREAM_HEAD, STREAMED, answer, event, sends, stream
-from tests.forwarding.test_lane import open_stream, token
+from tests.forwarding.test_fast_route import open_stream, token
 from tests.harness.processes import Proxy
 
 INTERNAL_ERROR = b'"code":"internal_error"'
@@ -68,7 +68,7 @@ async def test_before_any_output(serve_with_bugs, engine, bug):
 
 async def test_in_mid_answer(serve_with_bugs, engine, bug):
     proxy = await serve_with_bugs(engine)
-    cases = [("lane", chunk(token(6))), ("event", chunk(DONE)), ("end", chunk(b"")), ("record", None)]
+    cases = [("fast", chunk(token(6))), ("event", chunk(DONE)), ("end", chunk(b"")), ("record", None)]
     for place, data in cases:
         async with connect(proxy) as client:
             peer = await open_stream(engine, client)

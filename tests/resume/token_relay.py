@@ -73,7 +73,7 @@ class Followed:
         """Returns the body of its request."""
         self.relay = finish(self.stream.next_leg("backend", has_begun=bool(self.wire)))
         if self._parses_all:
-            self.relay.leg.learn_shape = lambda event: None
+            self.relay.leg.open_fast_route = lambda *_: None
             self.relay.leg.take_prompt_ids = lambda event: event
         return json.loads(self.relay.build_request().body)
 

@@ -126,10 +126,11 @@ class Recorder:
             detail=failed.failure.detail,
         )
 
-    def resumed(self, call: Call, method: str, outcome: str, detail: str, gap: float | None) -> None:
+    def resumed(self, call: Call, method: str, outcome: str, detail: str) -> None:
         self._resumes.labels(method, outcome).inc()
         extra: dict[str, Any] = {"detail": detail} if detail else {}
-        if gap is not None:
+        if outcome == "ok" and call.response.has_begun:  # It is told ahead of the new output.
+            gap = monotonic() - call.response.outbox.wrote_at
             self._resume_gap.observe(gap)
             extra["gap_seconds"] = round(gap, 3)
         level = logging.INFO if outcome == "ok" else logging.WARNING

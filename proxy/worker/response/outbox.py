@@ -66,9 +66,10 @@ class Outbox:
         self._count_unsent()
 
     def write_comment(self) -> None:
-        last_write = self.last_write
+        """It is not taken for the last write."""
+        last = self.last_write, self.wrote_at
         self.write(KEEPALIVE)
-        self.last_write = last_write
+        self.last_write, self.wrote_at = last
 
     async def finish(self) -> web.StreamResponse:
         """Returns once the kernel has all of the answer."""

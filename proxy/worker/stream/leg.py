@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Callable
-from time import monotonic
 
 from proxy.apis.codec import Codec, Meaning
 from proxy.apis.events import CALL_KINDS, TEXTLESS_KINDS, TOOL_CALLS, Delta
 from proxy.apis.failures import Failure, FailureKind, MismatchError
 from proxy.apis.http import Request
 from proxy.apis.parsed_request import Document
+from proxy.worker.stream.fast_route import FastRoute
 from proxy.worker.stream.methods import Method, Mode, safe_methods
-from proxy.worker.stream.shape import Shape
 from proxy.worker.stream.splicer import UNKNOWN_FORM, Splicer
 from proxy.worker.stream.withheld import WithheldEvents
 
 MAX_TEXTLESS = 32  # Some streams never hold text, only ids or log-probabilities.
-LONGEST_RUN = 512  # In tokens.
-_RUN_BYTES = LONGEST_RUN * 256  # What a run may hold before its record hears of it.
+MAX_FAST_TOKENS = 512  # In a row. Then they are recorded.
+_FAST_BYTES = MAX_FAST_TOKENS * 256  # What they may hold meanwhile.
 _CUT_CALL = Failure(FailureKind.REJECTED, "a tool call ends inside its arguments")
 
 
@@ -30,7 +29,7 @@ class Leg:
         self.build_request = build_request  # A rewritten body is not worth keeping.
         self.withheld = WithheldEvents()
         self.has_output = False
-        self.fast_room = LONGEST_RUN  # How many tokens may pass unparsed, in events like the latest.
+        self.fast_room = MAX_FAST_TOKENS  # How many tokens may pass unparsed, in events like the latest.
         self.ending: bytes | None = None  # Set when Lifeline ends the answer ahead of the engine.
         self.doubt: Failure | None = None  # The answer claims to be whole, but may be cut short.
 
@@ -57,12 +56,13 @@ class Leg:
         self.has_output = True
         return self.withheld.drain()
 
-    def learn_shape(self, event: bytes) -> Shape | None:
-        """Of the event that it has just taken."""
-        return Shape.learn(event, event, self.codec.token_keys + self.codec.unrecorded_keys)
+    def open_fast_route(self, event: bytes, counts: dict[str, int]) -> FastRoute | None:
+        """For events like the one that it has just taken."""
+        keys = self.codec.token_keys + self.codec.unrecorded_keys
+        return FastRoute.learn(event, event, keys, self.fast_room, counts)
 
-    def record_run(self, merged: bytes, events: int, sent_at: float) -> None:
-        """The client got this many events by the fast route. `merged` says what they said."""
+    def record_fast_events(self, fast: FastRoute) -> None:
+        """The client has got them."""
 
 
 class RecordingLeg(Leg):
@@ -131,20 +131,20 @@ class RecordingLeg(Leg):
         if not self.has_output:
             self._on_first_output(self.method)
         self.has_output, self._textless = True, 0
-        self._splicer.commit(monotonic())
+        self._splicer.commit()
         return self.withheld.drain()
 
-    def learn_shape(self, event: bytes) -> Shape | None:
-        shape = Shape.learn(event, self._latest_sent, self.codec.token_keys)
+    def open_fast_route(self, event: bytes, counts: dict[str, int]) -> FastRoute | None:
+        fast = FastRoute.learn(event, self._latest_sent, self.codec.token_keys, self.fast_room, counts)
         has_ids = bool(self._splicer.latest.deltas[0].token_ids)
-        return shape if shape and shape.can_be_merged(has_ids=has_ids) else None
+        return fast if fast and fast.can_be_merged(has_ids=has_ids) else None
 
-    def record_run(self, merged: bytes, events: int, sent_at: float) -> None:
+    def record_fast_events(self, fast: FastRoute) -> None:
         try:
-            self._splicer.add_run(merged, events)
+            self._splicer.add_merged(fast.merge(), fast.events)
         except UNKNOWN_FORM:  # Such as text that is not UTF-8.
             self._lose_track()
-        self._splicer.commit(sent_at)
+        self._splicer.commit()
 
     def _edit(self, event: bytes, data: bytes, document: Document) -> bytes:
         splicer = self._splicer
@@ -193,13 +193,13 @@ class RecordingLeg(Leg):
             return 0
         if self._waits_out_spaces or not (request.has_one_choice and splicer.is_past_the_cut):
             return 0
-        if not self._record.has_room_for(splicer.size + _RUN_BYTES):
+        if not self._record.has_room_for(splicer.size + _FAST_BYTES):
             return 0
         if (tokens := splicer.writers[0].draft.tokens) is None:
-            return LONGEST_RUN
+            return MAX_FAST_TOKENS
         # The token that reaches the limit is withheld, and only ids show which that is.
-        left = request.max_tokens - tokens - 1 if request.max_tokens else LONGEST_RUN
-        return min(left, LONGEST_RUN) if delta.token_ids else 0
+        left = request.max_tokens - tokens - 1 if request.max_tokens else MAX_FAST_TOKENS
+        return min(left, MAX_FAST_TOKENS) if delta.token_ids else 0
 
     def _lose_track(self) -> None:
         if self.method is not None and not self.has_output:

@@ -15,7 +15,7 @@ class Record:
         self.model: str | None = None
         self.prompt_ids: bytes | None = None  # As JSON, since few streams ever need them.
         self.size = self.events = 0
-        self.sent_at: float | None = None  # When the client last got output.
+        self.has_sent = False
         self.why_lost: str | None = None  # Set once the record is no longer complete.
         self._prompt_tokens: int | None = None  # As the engine reported them.
         self._max_kept, self._max_withheld = settings.resume.max_kept, settings.limits.max_answer_buffer // 2
@@ -48,8 +48,8 @@ class Record:
     def note_prompt(self, ids: bytes | None, tokens: int | None = None) -> None:
         self.prompt_ids, self._prompt_tokens = ids, tokens
 
-    def note_sent(self, size: int, events: int, notes: Document, at: float) -> None:
-        self.size, self.events, self.notes, self.sent_at = size, events, notes.copy(), at
+    def note_sent(self, size: int, events: int, notes: Document) -> None:
+        self.size, self.events, self.notes, self.has_sent = size, events, notes.copy(), True
 
     def has_room_for(self, size: int) -> bool:
         return size <= self._max_kept or self.why_lost is not None

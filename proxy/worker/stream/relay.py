@@ -1,21 +1,19 @@
 """Turns one engine's bytes into the client's: whole events only, and when their leg lets them go. No I/O.
 
 An event takes one of two routes. If it has the shape of the last one that was parsed, it takes the fast one,
-and is passed on at once. Any other is parsed. A run of fast events is recorded later, as if it were one.
+and is passed on at once. Any other is parsed. Fast events are recorded later, as if they were one.
 """
 
 from collections.abc import Callable
-from time import monotonic
 
 from proxy.apis import sse
 from proxy.apis.codec import Meaning
 from proxy.apis.failures import Failure, FailureKind, MismatchError, parse_object
 from proxy.apis.http import Request
+from proxy.worker.stream.fast_route import FastRoute
 from proxy.worker.stream.leg import Leg
-from proxy.worker.stream.shape import Shape
 
 COUNT_EVERY = 8 * 1024  # Bytes from an engine. Counting each token would add to its cost.
-_COMMA = ord(",")
 _UNFIT = Failure(FailureKind.ERROR, "the answer does not fit what the client has")
 
 
@@ -23,7 +21,7 @@ class Relay:
     def __init__(self, leg: Leg, set_kept: Callable[[int], None], limit: int, counts: dict[str, int]) -> None:
         self.leg = leg
         self.method = leg.method
-        self.events = 0  # Those that show the engine's progress.
+        self.fast: FastRoute | None = None  # Open while events have had one shape.
         self.is_complete = False  # The end of the answer has been let go.
         self.failure: Failure | None = None
         self.mismatch: MismatchError | None = None
@@ -34,14 +32,13 @@ class Relay:
         self.is_inside_event = False
         self._rejection = bytearray()
         self._uncounted = COUNT_EVERY
-        # The run of fast events.
-        self._shape: Shape | None = None
-        self._room = 0  # In tokens.
-        self._text, self._ids = bytearray(), bytearray()
-        self._last = b""
-        self._sent_at = 0.0
-        self._events_before = 0
-        self._misses = 0  # Events since the last run that could have begun one.
+        self._events = 0  # Without those of the present fast route.
+        self._misses = 0  # Events that could have opened a fast route, since one last served.
+
+    @property
+    def events(self) -> int:
+        """Those that show the engine's progress."""
+        return self._events + (self.fast.events if self.fast else 0)
 
     @property
     def has_output(self) -> bool:
@@ -70,38 +67,21 @@ class Relay:
     def feed(self, data: bytes) -> bytes:
         """Returns what the client is to get now. `is_over` implies `failure` or `is_complete`."""
         self._uncounted += len(data)
-        is_due = self._uncounted >= COUNT_EVERY or self._shape is not None  # Fast events went uncounted.
+        is_due = self._uncounted >= COUNT_EVERY or self.fast is not None  # Fast events went uncounted.
         ready = []
         for event in sse.split_events(self._framer.feed(data)):
-            ready.append(self.take_fast(event) or self._parse(event))
-            if self._shape is None and self.is_over:
+            ready.append((self.fast and self.fast.take(event)) or self._parse(event))
+            if self.fast is None and self.is_over:
                 break
         partial = self._framer.buffered
         self.is_inside_event, unread = partial > 0, partial + len(self._rejection)
         if unread + self.leg.withheld.size > self._limit:
             self.failure = Failure(FailureKind.ERROR, "events kept back outgrew limits.max_answer_buffer")
-            self._end_run()
+            self._close_fast_route()
         if is_due:
             self._uncounted = COUNT_EVERY if unread else 0  # The end of an event frees all of it.
             self._set_kept(unread + self.leg.memory)
         return b"".join(ready)
-
-    def take_fast(self, event: bytes) -> bytes | None:
-        """What the client is to get, or None if this is not one event of the known shape."""
-        shape = self._shape
-        if shape is None or (found := shape.pattern.fullmatch(event)) is None:
-            return None
-        pieces = found.groups()
-        ids = pieces[shape.ids_at]
-        room = self._room - (ids.count(_COMMA) + 1 if _COMMA in ids else 1)
-        if room < 0 or pieces[::2] != shape.fixed:
-            return None
-        self._room, self._last, self._sent_at = room, event, monotonic()
-        self._text += pieces[shape.text_at]
-        self._ids += ids
-        self.events += 1
-        self._counts["fast"] += 1
-        return event if shape.template is None else shape.template % shape.pick(pieces)
 
     def end(self) -> bytes:
         """The engine ended the body in good order, which need not mean that the answer is whole."""
@@ -127,7 +107,7 @@ class Relay:
 
     def close(self) -> None:
         """The engine will say no more. It brings the record up to date, and may be called again."""
-        self._end_run()
+        self._close_fast_route()
 
     def _parse(self, event: bytes) -> bytes:
         leg = self.leg
@@ -136,8 +116,7 @@ class Relay:
             return b""
         if self.is_complete:
             return event
-        if self._shape is not None:
-            self._end_run()
+        self._close_fast_route()
         if not leg.has_output:
             event = leg.take_prompt_ids(event)
         data = sse.data_of(event)
@@ -150,7 +129,7 @@ class Relay:
             self.failure = meaning
             self._rejection += event
             return b""
-        self.events += meaning is not Meaning.PRELUDE
+        self._events += meaning is not Meaning.PRELUDE
         try:
             ready = leg.take(event, data, document, meaning)
         except MismatchError as error:
@@ -162,18 +141,16 @@ class Relay:
         if meaning is Meaning.END:
             self.failure, self.is_complete = leg.doubt, leg.doubt is None
         elif leg.fast_room > 0 and document is not None and meaning is Meaning.OUTPUT:
-            self._begin_run(event)
+            self._open_fast_route(event)
         return ready
 
-    def _begin_run(self, event: bytes) -> None:
+    def _open_fast_route(self, event: bytes) -> None:
         self._misses += 1
         if self._misses.bit_count() == 1:  # Ever more rarely, in a stream whose events have no one shape.
-            self._shape = self.leg.learn_shape(event)
-            self._room, self._events_before = self.leg.fast_room, self.events
+            self.fast = self.leg.open_fast_route(event, self._counts)
 
-    def _end_run(self) -> None:
-        shape, self._shape = self._shape, None
-        if shape is not None and self._last:
-            merged = shape.merge(self._last, self._text, self._ids)
-            self._text, self._ids, self._last, self._misses = bytearray(), bytearray(), b"", 0
-            self.leg.record_run(merged, self.events - self._events_before, self._sent_at)
+    def _close_fast_route(self) -> None:
+        fast, self.fast = self.fast, None
+        if fast is not None and fast.events:
+            self._events, self._misses = self._events + fast.events, 0
+            self.leg.record_fast_events(fast)

@@ -50,17 +50,17 @@ class Splicer:
         before, found, after = event.partition(data)
         return before + edited + after if found else sse.encode_event(edited)
 
-    def add_run(self, merged: bytes, events: int) -> None:
+    def add_merged(self, merged: bytes, events: int) -> None:
         """For events that the client has got by the fast route. Raises UNKNOWN_FORM."""
         self._events += events - 1
         self._splice(msgspec.json.decode(sse.data_of(merged) or b""))
 
-    def commit(self, sent_at: float) -> None:
+    def commit(self) -> None:
         """The client has got every event so far."""
         for writer in self._uncommitted:
             writer.commit(keeps_text=self.record.why_lost is None)
         self._uncommitted.clear()
-        self.record.note_sent(self.size, self._events, self.leg.notes, sent_at)
+        self.record.note_sent(self.size, self._events, self.leg.notes)
 
     def _splice(self, document: Document) -> bool:
         """Edits the document in place. Returns whether the client is to get it."""

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from time import monotonic
 from typing import Protocol
 
 from proxy.apis.codec import LegContext, ResumableCodec
@@ -58,8 +57,8 @@ class Memory(Protocol):
     def set_kept(self, size: int) -> None: ...
 
 
-# Is told the method, the outcome, a detail, and the gap that the client saw.
-OnResume = Callable[[str, str, str, float | None], None]
+# Is told the method, the outcome and a detail.
+OnResume = Callable[[str, str, str], None]
 
 
 class Streams:
@@ -122,9 +121,6 @@ class Stream:
     def note_loss(self) -> None:
         """The client has part of the answer, and will get an error."""
 
-    def close(self) -> None:
-        pass
-
 
 class _ResumableStream(Stream):
     def __init__(
@@ -156,7 +152,7 @@ class _ResumableStream(Stream):
     def why_it_cannot_go_on(self) -> str | None:
         if why := self._record.why_lost:
             return why
-        if self._record.sent_at is None:
+        if not self._record.has_sent:
             return "It was passed on unread."
         if self._methods(_BEST_ENGINE):
             return None
@@ -189,11 +185,11 @@ class _ResumableStream(Stream):
 
     def note_break(self, relay: Relay) -> None:
         if relay.method is not None and not relay.has_output:
-            self._on_resume(relay.method, "interrupted", "", None)
+            self._on_resume(relay.method, "interrupted", "")
         self._was_rewound |= relay.leg.withholds_output
 
     def note_loss(self) -> None:
-        self._on_resume("none", "lost", "", None)
+        self._on_resume("none", "lost", "")
 
     async def _begin(self, backend: Backend) -> Relay:
         if self._legs > 1:
@@ -279,11 +275,10 @@ class _ResumableStream(Stream):
             self._refused.add((backend, method))
         else:
             self._mismatched.add(method)
-        self._on_resume(method, "refused" if error.engine_refused else "mismatch", str(error), None)
+        self._on_resume(method, "refused" if error.engine_refused else "mismatch", str(error))
 
     def _on_first_output(self, method: Method | None) -> None:
         if method is not None:
-            sent_at = self._record.sent_at
-            self._on_resume(method, "ok", "", sent_at and monotonic() - sent_at)
+            self._on_resume(method, "ok", "")
         elif self._was_rewound:
-            self._on_resume(Method.HOLD, "ok", "", None)
+            self._on_resume(Method.HOLD, "ok", "")

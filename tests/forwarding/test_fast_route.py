@@ -1,4 +1,4 @@
-"""What a stream needs besides its tokens must go on while they take the lane."""
+"""What a stream needs besides its tokens must go on while they take the fast route."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ def token(number):
 
 
 async def open_stream(engine, client, version="1.1"):
-    """Returns the engine's end of it, with enough tokens through it for the lane to be open."""
+    """Returns the engine's end of it, with enough tokens through it for the fast route to be open."""
     peers = asyncio.Queue()
 
     async def script(peer, _request):
