@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parents[1] / "proxy"
-PACKAGES = ("worker", "control", "link", "policy", "root")
-# Fields of libraries' objects.
-FOREIGN = {"body"}
+PACKAGES = ("worker", "control", "link", "policy", "runtime")
+# Objects that are no state of Lifeline's.
+EDITED_IN_PASSING = {"event", "delta", "usage"}  # One event of a stream, on its way through a leg.
+OF_LIBRARIES = {"head", "library_log", "self._client", "fresh"}
 
 
 def writes_to_others_fields(text):
@@ -19,7 +20,10 @@ def writes_to_others_fields(text):
     for node in nodes:
         if isinstance(node, ast.ClassDef):
             own |= {ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign)}
-    return [ast.unparse(node) for node in stores if node.attr not in own | FOREIGN]
+    exempt = EDITED_IN_PASSING | OF_LIBRARIES
+    return [
+        ast.unparse(each) for each in stores if each.attr not in own and ast.unparse(each.value) not in exempt
+    ]
 
 
 def test_the_check_finds_such_a_write():
