@@ -37,7 +37,8 @@ class Quarantine:
         self._entries: dict[str, Entry] = {}  # Oldest first.
 
     def __len__(self) -> int:
-        self._expire()
+        if self._entries:  # Each request asks.
+            self._expire()
         return len(self._entries)
 
     def entries(self) -> list[Entry]:

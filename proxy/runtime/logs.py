@@ -55,9 +55,6 @@ class Logs:
     def redact(self, line: str) -> str:
         return redact(line, self._secrets)
 
-    def show_request(self, fields: dict[str, Any], *, is_routine: bool) -> None:
-        self.log.log(logging.INFO if is_routine else logging.WARNING, "request", **fields)
-
     def show_internal_error(self, error: BaseException | str, **fields: str) -> None:
         self.internal_errors += 1
         described = {"error": error} if isinstance(error, str) else describe_error(error)

@@ -63,8 +63,8 @@ class Admission:
         ):
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
-            while (part := content.read_nowait()) or not content.is_eof():
-                parts.append(part := part or await _await_more(request, limits))
+            while not content.at_eof():
+                parts.append(part := content.read_nowait() or await _await_more(request, limits))
                 request.note_upload(len(part))
                 self.body_bytes += len(part)
                 _check_size(request.body_size, self.body_bytes, limits)

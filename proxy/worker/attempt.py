@@ -249,10 +249,11 @@ class Attempt:
 
     def _note_progress(self) -> None:
         self._lease.record_progress()
-        self.slot.note_progress()
-        if self.trial is not None:
-            self.trial.note_progress(self.events)
-        self._is_watched = self.trial is not None and not self.trial.has_passed
+        if self._is_watched:
+            self.slot.note_progress()
+            if self.trial is not None:
+                self.trial.note_progress(self.events)
+            self._is_watched = self.trial is not None and not self.trial.has_passed
 
     def _look_for_id(self, opening: bytes) -> None:
         """At once, since a client may cancel a response that is still streaming."""

@@ -50,8 +50,7 @@ class Handler:
         try:
             try:
                 self.recorder.began(call)
-                with response.interruptible():  # By a shutdown, or a lack of memory.
-                    response.complete(await self._serve(call))
+                await response.produce(self._serve(call))
             except ProxyError as error:
                 await self._fail(call, error)
             except Exception as bug:  # noqa: BLE001 - even this must not be an opaque 500.

@@ -128,7 +128,7 @@ class PoisonDetector:
 
     def _last_strike(self, call: Call) -> Strike | None:
         """Costs nothing while no request is in question. Raises ProxyError for one in quarantine."""
-        if call.request.route.task is None or not (self._suspects or self._quarantine):
+        if not (self._suspects or self._quarantine) or call.request.route.task is None:
             return None
         name = call.request.fingerprint
         self._named.add(call)

@@ -111,7 +111,7 @@ class Recorder:
         if request.is_hop and request.route is MODELS and outcome == "ok":  # Each asks every few seconds.
             self._log.debug("request", **line)
         else:
-            self._logs.show_request(line, is_routine=outcome in _ROUTINE_OUTCOMES)
+            (self._log.info if outcome in _ROUTINE_OUTCOMES else self._log.warning)("request", **line)
         if self._tracer is not None:
             self._tracer.end_request(call)
 

@@ -22,11 +22,11 @@ class Buffers:
 
     def may_collect(self, size: int) -> bool:
         """Whether an answer of this size may wait for its end. Half of the room is not for large ones."""
-        return size <= SMALL_ANSWER or self.total <= self._limit // 2
+        return size <= SMALL_ANSWER or self.total <= self._live.settings.limits.max_total_answers // 2
 
     def may_record(self, size: int) -> bool:
         """Clients that are behind do not count, or they could cost the others their resumes."""
-        total, limit = self.total - self._total_behind, self._limit
+        total, limit = self.total - self._total_behind, self._live.settings.limits.max_total_answers
         return total <= limit // 2 or total + _RECORD_WEIGHT * size <= limit * 3 // 4
 
     def resize(self, share: "Share", size: int) -> None:
@@ -36,7 +36,7 @@ class Buffers:
         if share in self._behind:
             self._behind[share] = size
             self._total_behind += change
-        while change > 0 and self.total > self._limit:
+        while change > 0 and self.total > self._live.settings.limits.max_total_answers:
             (next(iter(self._behind), None) or max(self._shares, key=lambda each: each.size)).evict()
 
     def set_behind(self, share: "Share", behind: bool) -> None:
@@ -50,10 +50,6 @@ class Buffers:
         self._shares.discard(share)
         self.total -= share.size
         share.size = 0
-
-    @property
-    def _limit(self) -> int:
-        return self._live.settings.limits.max_total_answers
 
 
 class Share:

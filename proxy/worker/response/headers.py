@@ -11,7 +11,9 @@ _SET_BY_LIFELINE = frozenset({b"x-request-id", b"x-lifeline-backend", b"x-lifeli
 
 def answer_headers(given: RawHeaders, request: ClientRequest, history: History) -> CIMultiDict[str]:
     """`given` are the engine's, or those of an answer of Lifeline's own."""
-    out = CIMultiDict([(n.decode(), header_text(value)) for n, value in end_to_end(given, _SET_BY_LIFELINE)])
+    out: CIMultiDict[str] = CIMultiDict()
+    for raw_name, value in end_to_end(given, _SET_BY_LIFELINE):
+        out.add(raw_name.decode(), value.decode() if value.isascii() else header_text(value))
     out["x-request-id"], out["x-lifeline-attempts"] = request.id, str(history.attempts)
     if name := request.route.codec.request_id_header:
         out[name] = request.id

@@ -72,24 +72,28 @@ class Outbox:
         self.last_write, self.wrote_at = last
 
     async def finish(self) -> web.StreamResponse:
-        """Returns once the kernel has all of the answer."""
+        """Returns once nothing of the answer has to wait for the client."""
         head, http, self._is_finishing = self.head, self._http, True
         assert head is not None
         if self._writer is not None:
             await self._writer
-        if http.transport is not None and not http.transport.is_closing():
-            self._watch_reader(monotonic(), None)
-            with suppress(ConnectionError):
-                await head.prepare(http)
-                await head.write_eof()
+        if (transport := http.transport) is None or transport.is_closing():
+            return head
+        if isinstance(head, web.Response) and not transport.get_write_buffer_size():
+            return head  # It is small, and aiohttp writes it at once.
+        self._watch_reader(monotonic(), None)
+        with suppress(ConnectionError):
+            await head.prepare(http)
+            await head.write_eof()
         # Once closed, a transport would wait for ever to send the rest, or under TLS drop it after 30 s.
-        transport = http.transport
-        if transport and (transport.get_write_buffer_size() or http.secure) and has_unsent_bytes(transport):
+        if (
+            http.transport
+            and (transport.get_write_buffer_size() or http.secure)
+            and has_unsent_bytes(transport)
+        ):
             self._set_behind(True)
             self._count_unsent()
             await await_sent(transport)
-        if isinstance(head, web.Response):
-            head.body = None  # aiohttp keeps the last response of an idle connection.
         return head
 
     def cut(self, why: str | None = None) -> None:
@@ -111,9 +115,9 @@ class Outbox:
         self.cut(Code.INTERNAL_ERROR.label)
 
     def close(self) -> None:
-        self._stop_watching_reader()
-        if self._writer is not None:
-            self._writer.cancel()
+        for pending in (self._reader_check, self._writer):
+            if pending is not None:
+                pending.cancel()
 
     async def _write_queue(self) -> None:
         """Sends the head and what is queued. Once the client has caught up, writes go out directly again."""
@@ -155,14 +159,15 @@ class Outbox:
         self._memory.set_behind(behind)
         if behind:
             self._watch_reader(monotonic(), None)
-        else:
-            self._stop_watching_reader()
+        elif self._reader_check is not None:
+            self._reader_check.cancel()
         if self._throttle is not None:
             self._throttle(behind)
 
     def _watch_reader(self, read_at: float, unread: int | None) -> None:
         """The deadline of a wait for the client. It moves whenever the client reads."""
-        self._stop_watching_reader()
+        if self._reader_check is not None:
+            self._reader_check.cancel()
         self._reader_check = self._loop.call_later(READER_CHECK_INTERVAL, self._check_reader, read_at, unread)
 
     def _check_reader(self, read_at: float, unread_before: int | None) -> None:
@@ -182,7 +187,3 @@ class Outbox:
                 self.cut("client_stalled")
         except Exception as error:  # noqa: BLE001 - the wait would have no deadline.
             self.crash(error)
-
-    def _stop_watching_reader(self) -> None:
-        if self._reader_check is not None:
-            self._reader_check.cancel()

@@ -1,9 +1,8 @@
 """What the client gets: a whole answer, or one that is passed on as it comes, or an error."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
@@ -14,7 +13,6 @@ from proxy.apis.failures import EngineError
 from proxy.apis.http import JSON, Answer, RawHeaders, header_value
 from proxy.config import Live
 from proxy.runtime.descriptors import Descriptors
-from proxy.runtime.sockets import WRITE_BUFFER
 from proxy.worker.access.cors import Cors
 from proxy.worker.access.ownership import split_before_suffix, without_suffix
 from proxy.worker.history import History
@@ -24,6 +22,7 @@ from proxy.worker.response.headers import answer_headers
 from proxy.worker.response.outbox import Outbox
 
 _EVENT_STREAM = [(b"Content-Type", b"text/event-stream; charset=utf-8"), (b"Cache-Control", b"no-cache")]
+SMALL_BODY = 8 * 1024  # aiohttp keeps such a body, uncounted, until the connection's next request.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +31,8 @@ class ResponseDeps:
     cors: Cors
     buffers: Buffers
     descriptors: Descriptors
+    # Kept, since asking for it is a system call.
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
 
 class Response:
@@ -73,7 +74,9 @@ class Response:
         if headers is not None:
             self._event_headers = headers
         if self._keepalive is None and not self._request.is_hop:
-            self._schedule_keepalive(self._silence_left())
+            interval = self._deps.live.settings.stream.keepalive
+            delay = max(self._request.started + interval - monotonic(), 0.001)
+            self._keepalive = self._deps.loop.call_later(delay, self._on_keepalive_due)
 
     def note_output(self) -> None:
         self.first_output_at = self.first_output_at or monotonic()
@@ -144,9 +147,9 @@ class Response:
             self._cut_unless_closed()
 
     async def finish(self) -> web.StreamResponse:
-        """Returns once the kernel has all of it."""
-        self._stop_keepalive()
         self.memory.set_kept(0)
+        if self._keepalive is not None:
+            self._keepalive.cancel()
         if self._unsure:
             self.outbox.write(without_suffix(self._unsure, self._request.id_suffix))
         head = await self.outbox.finish()
@@ -154,18 +157,18 @@ class Response:
         return head
 
     def close(self) -> None:
-        self._stop_keepalive()
+        if self._keepalive is not None:
+            self._keepalive.cancel()
         self.outbox.close()
         self.memory.close()
-        if self.status and not self._is_finished:
+        if not self._is_finished and self.status:
             self._cut_unless_closed()
 
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """Within it, `interrupt` raises an error in the request's task, wherever that is waiting."""
-        self._task = task = asyncio.current_task()
+    async def produce(self, work: Awaitable[Answer | None]) -> None:
+        """Completes it with the answer of `work`. Meanwhile `interrupt` raises its error here."""
+        self._task = task = asyncio.current_task(self._deps.loop)
         try:
-            yield
+            self.complete(await work)
         except asyncio.CancelledError:
             if task is None or self._interruption is None or task.uncancel():
                 raise
@@ -185,10 +188,11 @@ class Response:
     def _send_whole(self, answer: Answer) -> None:
         request, body = self._request, without_suffix(answer.body, self._request.id_suffix)
         headers = answer_headers(answer.headers, request, self._history)
-        length = header_value(answer.headers, b"content-length") if request.http.method == "HEAD" else b""
-        headers["Content-Length"] = length.decode().strip() or str(len(body))
+        headers["Content-Length"] = str(len(body))
+        if request.http.method == "HEAD" and (length := header_value(answer.headers, b"content-length")):
+            headers["Content-Length"] = length.decode().strip()
         self.memory.set_kept(0)
-        if len(body) <= WRITE_BUFFER:
+        if len(body) <= SMALL_BODY:
             head = web.Response(status=answer.status, headers=headers, body=body)
             self._set_head(head, from_engine=answer.from_engine)
         else:
@@ -216,27 +220,20 @@ class Response:
             is_safe_to_repeat = self._request.intent.repeatable or not self._history.attempts
             self.interrupt(ProxyError(Code.OVERLOADED, message, 1, is_safe_to_repeat))
 
-    def _silence_left(self) -> float:
-        return self.outbox.wrote_at + self._deps.live.settings.stream.keepalive - monotonic()
-
-    def _schedule_keepalive(self, delay: float) -> None:
-        self._keepalive = asyncio.get_running_loop().call_later(max(delay, 0.001), self._on_keepalive_due)
+    def _keep_alive(self) -> None:
+        """Fills a long silence with a comment, and looks again when the next could be due."""
+        if self.status and not self._carries_events:
+            return
+        interval = self._deps.live.settings.stream.keepalive
+        time_left = self.outbox.wrote_at + interval - monotonic()
+        if time_left <= 0 and not self.outbox.is_behind:
+            self.begin_events()
+            self.outbox.write_comment()
+        delay = max(time_left, 0.001) if time_left > 0 else interval
+        self._keepalive = self._deps.loop.call_later(delay, self._on_keepalive_due)
 
     def _on_keepalive_due(self) -> None:
         try:
             self._keep_alive()
         except Exception as error:  # noqa: BLE001 - the request's task raises it.
             self.interrupt(error)
-
-    def _keep_alive(self) -> None:
-        if self.status and not self._carries_events:
-            return
-        time_left = self._silence_left()
-        if time_left <= 0 and not self.outbox.is_behind:
-            self.begin_events()
-            self.outbox.write_comment()
-        self._schedule_keepalive(time_left if time_left > 0 else self._deps.live.settings.stream.keepalive)
-
-    def _stop_keepalive(self) -> None:
-        if self._keepalive is not None:
-            self._keepalive.cancel()

@@ -45,9 +45,6 @@ class ConcurrencyLimiter:
         room = self._rooms[backend]
         return room.occupied < room.limit and room.occupied < (backend.max_concurrent or math.inf)
 
-    def loads(self, backends: list[Backend]) -> dict[Backend, int]:
-        return {backend: self._rooms[backend].occupied for backend in backends}
-
     def load(self, backend: Backend) -> int:
         return self._rooms[backend].occupied
 

@@ -38,10 +38,6 @@ class Queue:
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._lines
-
     async def wait(self, call: Call, timeout: float) -> Backend | None:
         """A backend on which the request has room. None if it is to look again. Raises ProxyError."""
         line = (

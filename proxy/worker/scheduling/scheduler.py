@@ -66,7 +66,8 @@ class Scheduler:
         if conversation is not None and placement is not None:
             self._balancer.remember(conversation, placement)
         self._free_room(slot.backend)
-        slot.note_progress()
+        if slot.permit is not None:
+            slot.permit.release()
 
     def note_success(self, slot: Slot) -> None:
         self.limiter.note_success(slot.backend, slot.load)
@@ -154,8 +155,7 @@ class Scheduler:
 
     def _free_room(self, backend: Backend) -> None:
         self.limiter.leave(backend)
-        if not self.queue.is_empty:
-            self.queue.admit(lambda: self.limiter.has_room(backend))
+        self.queue.admit(lambda: self.limiter.has_room(backend))
 
     def _candidates(self, call: Call) -> list[Backend]:
         fit, failures = call.fit_backends(), call.history.failures
@@ -182,7 +182,7 @@ class Scheduler:
             doubts = {each: (failed.count(each), outliers.is_ejected(each, now)) for each in candidates}
             fewest = min(doubts.values())
             candidates = [each for each in candidates if doubts[each] == fewest]
-        loads = self.limiter.loads(candidates)
+        loads = {each: self.limiter.load(each) for each in candidates}
         routing, conversation = self._live.settings.routing, call.request.intent.conversation
         if routing.policy != "conversation" or conversation is None:
             return self._balancer.by_turns(loads, routing, now)
