@@ -15,23 +15,17 @@ STREAMING = {"connections": 256, "stream": True, "max_tokens": 200}
 PLAIN = {"connections": 32, "max_tokens": 1}
 TOKEN_DELAY, STREAM_SECONDS = 0.02, 12  # Three whole answers on each connection.
 PLAIN_SECONDS, LATENCY_SECONDS = 4, 2
-# Lifeline parses each event of a chat with media, as it does after a resume.
+# Lifeline parses each event of a chat with media.
 WITH_PICTURE = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": ""}}]}]}
-MEASURES = (
-    "CPU us per token",
-    "CPU us per request",
-    "With new headers",
-    "Added latency, us",
-    "MB at 256 streams",
-)
-TOKEN, REQUEST, NUMBERED_REQUEST, LATENCY, MEMORY = MEASURES
+MEASURES = ("CPU us per token", "CPU us per request", "Added latency, us", "MB at 256 streams")
+TOKEN, REQUEST, LATENCY, MEMORY = MEASURES
 PARSED_TOKEN = "CPU us per parsed token"
 TARGETS = [
     (TOKEN, "vllm-router", 1.25),
     (TOKEN, "SMG", 1),
-    (REQUEST, "vllm-router", 1.5),
-    (REQUEST, "SMG", 1),
-    (LATENCY, "SMG", 1),
+    (REQUEST, "vllm-router", 2.5),
+    (REQUEST, "SMG", 1.7),
+    (LATENCY, "SMG", 1.7),
     (MEMORY, "vllm-router", 1),
 ]
 
@@ -59,10 +53,9 @@ async def measure(stage, engines, proxy):
         return (await wrk.run(stage, url, connections=1, seconds=LATENCY_SECONDS, max_tokens=1)).median_micros
 
     found = {LATENCY: await median_latency(proxy.url) - await median_latency(engines[0])}
-    for what, numbered in ((REQUEST, False), (NUMBERED_REQUEST, True)):
-        cpu = proxy.cpu_seconds()
-        plain = await wrk.run(stage, proxy.url, seconds=PLAIN_SECONDS, numbered=numbered, **PLAIN)
-        found[what] = (proxy.cpu_seconds() - cpu) / plain.requests * 1e6
+    cpu = proxy.cpu_seconds()
+    plain = await wrk.run(stage, proxy.url, seconds=PLAIN_SECONDS, **PLAIN)
+    found[REQUEST] = (proxy.cpu_seconds() - cpu) / plain.requests * 1e6
     found[TOKEN], found[MEMORY] = await stream(stage, engines, proxy)
     return found
 

@@ -16,6 +16,7 @@ from bench.proxies import fresh_stage
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
 
+EVENLY = {"policy": "least_loaded", "warm_up": 0}  # So that each engine has half of the streams.
 TARGET, ROUNDS, TOKEN_DELAY = 0.1, 10, 0.02
 BODY = {"messages": [{"role": "user", "content": "Go on."}], "max_tokens": 80, "ignore_eos": True}
 
@@ -71,7 +72,7 @@ async def main():
     async with fresh_stage() as stage:
         restart = {"max_backoff": 2, "backoff": 2}
         proxy = await stage.run(
-            "--token-delay", TOKEN_DELAY, replicas=2, health={"interval": 1}, restart=restart
+            "--token-delay", TOKEN_DELAY, replicas=2, routing=EVENLY, health={"interval": 1}, restart=restart
         )
         for streams in (1, 16, 32):
             added = [gap for _ in range(ROUNDS) for gap in await one_round(stage, proxy, streams)]

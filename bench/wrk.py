@@ -9,7 +9,7 @@ from tests.harness.streams import CHAT
 
 CONVERSATIONS = 64
 _SCRIPT = """
-local requests, sent, numbered = {}, 0, %s
+local requests, sent = {}, 0
 function init()
   for body in io.lines(%s) do
     requests[#requests + 1] = wrk.format("POST", nil, {["Content-Type"] = "application/json"}, body)
@@ -17,10 +17,7 @@ function init()
 end
 function request()
   sent = sent + 1
-  local text = requests[sent %% #requests + 1]
-  if not numbered then return text end
-  local line_end = text:find("\\n", 1, true)
-  return text:sub(1, line_end) .. "X-Request-Id: " .. sent .. "\\r\\n" .. text:sub(line_end + 1)
+  return requests[sent %% #requests + 1]
 end
 function done(summary, latency)
   local e = summary.errors
@@ -46,11 +43,10 @@ def chat_body(number, size, **fields):
     return json.dumps({"model": "simulated", "messages": messages, **fields})
 
 
-async def run(stage, url, *, connections, seconds, numbered=False, **fields):
-    """Requests that are `numbered` each have an id, so that no two have the same headers."""
+async def run(stage, url, *, connections, seconds, **fields):
     bodies, script = stage.directory / "bodies", stage.directory / "load.lua"
     bodies.write_text("\n".join(chat_body(number, 4096, **fields) for number in range(CONVERSATIONS)))
-    script.write_text(_SCRIPT % (json.dumps(numbered), json.dumps(str(bodies))))
+    script.write_text(_SCRIPT % json.dumps(str(bodies)))
     flags = f"-t1 -c{connections} -d{seconds}s --timeout 30s -s".split()
     wrk = await asyncio.create_subprocess_exec(
         "wrk", *flags, script, url + CHAT, stdout=asyncio.subprocess.PIPE

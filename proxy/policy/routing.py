@@ -21,7 +21,7 @@ _BITS = 2**64 - 1
 _SERVING_SINCE = attrgetter("serving_since")
 
 
-class Replica(Protocol):
+class Candidate(Protocol):
     """What is asked of a backend."""
 
     @property
@@ -34,7 +34,7 @@ class Replica(Protocol):
     def serving_since(self) -> float: ...
 
 
-B = TypeVar("B", bound=Replica)
+B = TypeVar("B", bound=Candidate)
 
 
 @dataclass(slots=True)
@@ -102,7 +102,7 @@ def by_conversation(
     return ranked[0], Placement(ref(ranked[0]), ranked[0].deaths, None)
 
 
-def _bound(backend: Replica, weight: float, per_weight: float) -> float:
+def _bound(backend: Candidate, weight: float, per_weight: float) -> float:
     return max(math.ceil(per_weight * weight), ALWAYS_ROOM_FOR * weight / backend.weight)
 
 

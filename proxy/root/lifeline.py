@@ -37,15 +37,15 @@ class Lifeline:
         metrics, fleet = Metrics(), ManagedFleet()
         self.link = link = Link(live, fleet, EngineClient(session), metrics)
         incidents = IncidentRecorder(live.settings, fleet, logs, session)
-        self._worker = path = Worker(live, link, incidents, session, metrics, logs)
-        self.control = control = Control(live, source, logs, session, metrics, fleet, incidents, link, path)
+        self._worker = worker = Worker(live, link, incidents, session, metrics, logs)
+        self.control = control = Control(live, source, logs, session, metrics, fleet, incidents, link, worker)
 
         metrics.total("log_lines_dropped", "Log lines lost to a stalled reader.", lambda: logs.sink.dropped)
         metrics.total("internal_errors", "Exceptions in Lifeline's own code.", lambda: logs.internal_errors)
         logger = logs.library_logger()
-        files = path.descriptors
+        files = worker.descriptors
         self.main = Listener(
-            partial(path.handle, PATHS, control.endpoints.handle),
+            partial(worker.handle, PATHS, control.endpoints.handle),
             logger,
             live,
             lambda: live.credentials.tls,

@@ -12,7 +12,7 @@ from proxy.apis.failures import MismatchError
 from proxy.apis.features import Features
 from proxy.apis.parsed_request import Document, NewPrompt, ParsedRequest
 from proxy.worker.stream.cut import find_cut
-from proxy.worker.stream.record import Record
+from proxy.worker.stream.record import ResumeRecord
 from proxy.worker.stream.rewriter import ContinuationRewriter
 from proxy.worker.stream.stops import StopScanner
 from proxy.worker.stream.transcript import Cut
@@ -29,7 +29,7 @@ class Continuation(NamedTuple):
 
 
 class ContinuationBuilder:
-    def __init__(self, request: ParsedRequest, record: Record, engine: Features, post: Post) -> None:
+    def __init__(self, request: ParsedRequest, record: ResumeRecord, engine: Features, post: Post) -> None:
         self._request = request
         self._record = record
         self._transcript = record.transcripts[0]

@@ -8,7 +8,7 @@ from proxy.config import Settings
 from proxy.worker.stream.transcript import Transcript
 
 
-class Record:
+class ResumeRecord:
     def __init__(self, settings: Settings, may_record: Callable[[], bool]) -> None:
         self.transcripts = {0: Transcript()}  # By choice.
         self.notes: Document = {}  # The codec's.

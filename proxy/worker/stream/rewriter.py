@@ -7,14 +7,19 @@ from proxy.apis.events import CALL_KINDS, REASONING, STOP, TEXT, Delta, Event, U
 from proxy.apis.failures import MismatchError
 from proxy.apis.parsed_request import Document, NewPrompt
 from proxy.worker.stream.cut import shared_length
-from proxy.worker.stream.record import Record
+from proxy.worker.stream.record import ResumeRecord
 from proxy.worker.stream.stops import StopScanner
 from proxy.worker.stream.transcript import Cut, Transcript
 
 
 class ContinuationRewriter:
     def __init__(
-        self, record: Record, cut: Cut, prompt: NewPrompt, ids: list[int] | None, scanner: StopScanner | None
+        self,
+        record: ResumeRecord,
+        cut: Cut,
+        prompt: NewPrompt,
+        ids: list[int] | None,
+        scanner: StopScanner | None,
     ) -> None:
         self.cut = cut
         self.has_found_stop = False  # One that the engine cannot see.

@@ -7,7 +7,7 @@ from proxy.apis.codec import LegContext, ResumableCodec
 from proxy.apis.events import Delta, Event
 from proxy.apis.failures import MismatchError
 from proxy.apis.parsed_request import Document
-from proxy.worker.stream.record import Record
+from proxy.worker.stream.record import ResumeRecord
 from proxy.worker.stream.rewriter import ContinuationRewriter
 from proxy.worker.stream.transcript import TranscriptWriter
 
@@ -17,7 +17,11 @@ _CHOICE_COST = 1000  # Bytes.
 
 class Splicer:
     def __init__(
-        self, codec: ResumableCodec, record: Record, leg: LegContext, rewriter: ContinuationRewriter | None
+        self,
+        codec: ResumableCodec,
+        record: ResumeRecord,
+        leg: LegContext,
+        rewriter: ContinuationRewriter | None,
     ) -> None:
         self.codec = codec
         self.record = record

@@ -24,7 +24,7 @@ from proxy.worker.features import FeatureCache
 from proxy.worker.stream.continuation import Continuation, ContinuationBuilder
 from proxy.worker.stream.leg import Leg, RecordingLeg
 from proxy.worker.stream.methods import Method, Mode, safe_methods
-from proxy.worker.stream.record import Record
+from proxy.worker.stream.record import ResumeRecord
 from proxy.worker.stream.relay import Relay
 from proxy.worker.stream.splicer import Splicer
 
@@ -140,7 +140,7 @@ class _ResumableStream(Stream):
         self._mode = mode
         self._memory = memory
         self._on_resume = on_resume
-        self._record = Record(streams.live.settings, memory.may_record)
+        self._record = ResumeRecord(streams.live.settings, memory.may_record)
         self._legs = 0
         self._failed_posts = 0
         self._mismatched: set[Method] = set()
@@ -193,7 +193,7 @@ class _ResumableStream(Stream):
 
     async def _begin(self, backend: Backend) -> Relay:
         if self._legs > 1:
-            self._record = Record(self._streams.live.settings, self._memory.may_record)
+            self._record = ResumeRecord(self._streams.live.settings, self._memory.may_record)
         engine = await self._features(backend, FIRST_LEG_WAIT) if self._adds_fields else _UNKNOWN_ENGINE
         await yield_if_large(self._request.request.body)
         relay = self._leg(engine)
