@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 from tests.failures.clients import post, route_of
 from tests.harness.processes import LIFELINE, Proxy
@@ -35,10 +36,13 @@ async def test_files_are_public_and_history_is_not_and_there_is_no_demo(stage, h
     assert (await fetch("/page/history")).status == 401
     for since in "soon", "nan", "":
         assert (await fetch(f"/page/history?since={since}", headers=BEARER)).status == 400
-    for path in "/page/demo/answer", "/page/demo/engines/backend-0/kill":
-        assert (await fetch(path, "POST", headers=BEARER)).status == 404
-    for path in "/page/demo.css", "/page/..%2Ffiles.py":
-        assert (await fetch(path, headers=BEARER)).status == 404
+    absent = "demo/answer", "demo/engines/backend-0/kill", "demo.css", "..%2Ffiles.py"
+    for name, method in product(absent, ("GET", "POST", "PUT")):
+        assert (await fetch(f"/page/{name}", method)).status == 401
+        assert (await fetch(f"/page/{name}", method, headers=BEARER)).status == 404
+    for path in "/", "/page/main.js", "/page/history":
+        assert (await fetch(path, "POST")).status == 401
+        assert (await fetch(path, "POST", headers=BEARER)).status == 405
 
     before = await history()
     body = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "max_tokens": 5}

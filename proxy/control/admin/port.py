@@ -18,6 +18,8 @@ def build_application(guard: Guard, endpoints: Endpoints, api: Api, page: Status
         try:
             if request.path not in OPEN_PATHS:
                 guard.check(request, is_public=page.is_public(request), is_probe=request.path in PATHS)
+            if page.lacks(request):
+                raise web.HTTPNotFound
             return await handler(request)
         except RefusalError as refusal:
             return refusal.reply()

@@ -49,6 +49,13 @@ class StatusPage:
         """The files hold no data, so they need no token."""
         return request.method in ("GET", "HEAD") and request.rel_url.raw_path in self._files
 
+    def lacks(self, request: web.Request) -> bool:
+        """Whether the path is of a file that the page does not have, or of a demo that is not shown."""
+        path = request.rel_url.raw_path
+        if path.startswith("/page/demo/"):
+            return self._demo is None
+        return path.startswith("/page/") and path not in (*self._files, "/page/history")
+
     async def _file(self, request: web.Request) -> web.Response:
         if not self.is_public(request):
             raise web.HTTPNotFound
