@@ -51,8 +51,10 @@ def _read_blocks(stream: BinaryIO) -> Iterator[bytes]:
             yield from iter(lambda: file.read1(_BLOCK), b"")
     except EOFError:
         return
-    except (gzip.BadGzipFile, zlib.error):
-        raise UnreadableLog("its gzip data is damaged") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        # What follows the last member is ignored, as `gzip` does. The module has only a message for it.
+        if not str(error).startswith("Not a gzipped file"):
+            raise UnreadableLog("its gzip data is damaged") from None
 
 
 def _split(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -70,7 +70,7 @@ def test_causes_of_ones_own(tmp_path):
         (["--causes", "missing.yaml"], b"", "missing.yaml: No such file"),
         ([], lzma.compress(b"log"), "compressed with xz"),
         ([], b"\x1f\x8b" + b"x" * 50, "gzip data is damaged"),
-        ([], gzip.compress(b"old log", mtime=0) + b"newer log", "gzip data is damaged"),
+        ([], gzip.compress(b"wrong checksum", mtime=0)[:-8] + bytes(8), "gzip data is damaged"),
     ],
 )
 def test_what_cannot_be_read_is_explained(arguments, stdin, message):

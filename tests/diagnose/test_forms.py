@@ -58,6 +58,8 @@ FILE_FORMS = {
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "two gzips": lambda text: gzip.compress(text[:600].encode()) + gzip.compress(text[600:].encode()),
     "cut gzip": lambda text: gzip.compress(text.encode())[:-8],
+    "padded gzip": lambda text: gzip.compress(text.encode()) + bytes(10240),
+    "gzip and a tool's message": lambda text: gzip.compress(text.encode()) + b'pod "debug" deleted\n',
     "no last newline": lambda text: text.rstrip().encode(),
 }
 
