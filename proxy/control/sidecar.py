@@ -110,15 +110,15 @@ class Sidecar:
         self._replica = replica = self._replicas.add(
             Entry(settings.name, BackendSettings(url=settings.engine))
         )
-        self._driver = KubeletDriver(
-            replica.backend, self._volume, self._run, settings.kill_timeout, startup_timeout
-        )
-        self._replicas.supervise(replica, self._driver)
-        replica.backend.subscribe(self._on_change)
         if settings.wrapper:
             self._source = FileSource(self._volume.path / hooks.LOG, replica.output.take, may_be_missing=True)
             self._source.rewind()  # The file holds one run, which may have died while no sidecar watched.
             replica.follow(self._source)
+        self._driver = KubeletDriver(
+            replica.backend, self._volume, self._source, self._run, settings.kill_timeout, startup_timeout
+        )
+        self._replicas.supervise(replica, self._driver)
+        replica.backend.subscribe(self._on_change)
 
     def _take_over(self) -> None:
         """From a sidecar that ran here before."""

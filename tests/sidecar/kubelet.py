@@ -44,6 +44,7 @@ class Kubelet:
         self.exit_codes, self.kills, self.passed_probes = [], 0, 0
         self.may_start, self.obeys_probes = asyncio.Event(), True
         self.may_start.set()
+        self._starts_once = False
         self._container, self._env = spec["containers"][0], {}
         for path in ("lifeline", "etc/lifeline", "var/lib/lifeline", "bin"):
             (self.root / path).mkdir(parents=True)
@@ -61,6 +62,11 @@ class Kubelet:
         """From the next start, `vllm serve MODEL` is the simulated engine."""
         argv = [*SIMULATE, "--token-delay", "0.005", *map(str, flags)]
         self.install("vllm", through_stand_in(argv, 0.3), skip=2)
+
+    def allow_one_start(self):
+        """With back-offs this short, a further container would replace the log before the sidecar read it."""
+        self._starts_once = True
+        self.may_start.set()
 
     async def start(self, ready=True, **settings):
         """Keywords are sections of Lifeline's settings, and are given as variables."""
@@ -139,6 +145,9 @@ class Kubelet:
         container = self._container
         for restarts in count():
             await self.may_start.wait()
+            if self._starts_once:
+                self._starts_once = False
+                self.may_start.clear()
             argv = [self._localise(word) for word in (*container["command"], *container["args"])]
             self.engine = engine = self.stage.spawn(argv, env=self._environment(container))
             for probe in (container["startupProbe"], container["livenessProbe"]):

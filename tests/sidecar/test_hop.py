@@ -72,10 +72,7 @@ async def test_the_gateway_shows_a_restart_its_cause_and_a_failure_to_start(stag
         "--fail-start", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
     )
     async with Operator(impatient).listening("?types=state") as heard:
-        dead = pod.engine
-        pod.may_start.set()
-        await eventually(lambda: pod.engine is not dead)
-        pod.may_start.clear()  # One start only: the next would end the state `failed`.
+        pod.allow_one_start()  # The next would end the state `failed`.
         await pod.sidecar.await_state("failed")
         await impatient.await_state("failed")
         error = (await ask(stage, impatient))[1]["error"]

@@ -61,9 +61,11 @@ async def test_an_engine_that_cannot_start_is_named_and_is_served_once_mended(st
     pod.use_simulator(
         "--fail-start", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
     )
+    pod.allow_one_start()
     await pod.start(ready=False, restart={"max_failed_starts": 2})
+    await pod.sidecar.await_state("restarting")
+    pod.allow_one_start()
     await pod.sidecar.logged("backend failed")
-    pod.may_start.clear()
     await pod.sidecar.await_state("failed")
 
     status, body = await ask(stage, pod)

@@ -10,7 +10,7 @@ from proxy.control.supervise.drivers.base import Driver, DriverError, Exit, Orde
 from proxy.control.supervise.pod import hooks
 from proxy.control.supervise.pod.volume import Run, Volume
 from proxy.control.supervise.process import describe_exit
-from proxy.control.supervise.sources.file import POLL_INTERVAL
+from proxy.control.supervise.sources.file import FileSource
 from proxy.policy.state import State
 from proxy.runtime.notifier import Notifier
 
@@ -21,11 +21,18 @@ class KubeletDriver(Driver):
     name = "kubelet"
 
     def __init__(
-        self, backend: ManagedBackend, volume: Volume, run: Run, kill_timeout: float, startup_timeout: float
+        self,
+        backend: ManagedBackend,
+        volume: Volume,
+        engine_log: FileSource | None,
+        run: Run,
+        kill_timeout: float,
+        startup_timeout: float,
     ) -> None:
         super().__init__()
         self._backend = backend
         self._volume = volume
+        self._engine_log = engine_log
         self._kill_timeout = kill_timeout
         # Without the wrapper, a new engine shows only once it has loaded its model.
         self._start_timeout = LONGEST_BACKOFF + (0 if volume.is_wrapped else startup_timeout)
@@ -54,8 +61,8 @@ class KubeletDriver(Driver):
     async def watch(self) -> Exit:
         await self._looked.until(self._has_exited, None)
         boot, code = self._run.last_exit or ("", 0)
-        if self._backend.state is State.STARTING:
-            await asyncio.sleep(3 * POLL_INTERVAL)  # So short a run's log may not have been opened yet.
+        if self._engine_log and self._backend.state is State.STARTING:
+            await self._engine_log.catch_up()  # So short a run's log may not have been opened yet.
         if not self._volume.is_wrapped:
             return Exit("its container was started anew")
         if boot != self._boot:

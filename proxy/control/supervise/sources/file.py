@@ -9,8 +9,10 @@ from time import monotonic
 
 from proxy.control.supervise.output import LineSplitter, OnLine
 from proxy.control.supervise.sources.base import SourceError
+from proxy.runtime.notifier import Notifier
 
 POLL_INTERVAL = 0.1
+CATCH_UP_TIMEOUT = 5.0
 # A writer goes on with a renamed file until it is told to reopen its log.
 ROTATED_PATIENCE = 60.0
 _PIECE = 64 * 1024
@@ -68,6 +70,7 @@ class FileSource:
         self._on_line = on_line
         self._current: _Tail | None = None
         self._rotated: _Tail | None = None
+        self._polled = Notifier()
         # What the file holds already may be of an earlier run, and must not explain this one's death.
         self._history: tuple[os.stat_result, int] | None = None
         with suppress(OSError):
@@ -78,10 +81,17 @@ class FileSource:
         """Goes on from the start of the file that has the name now."""
         self._is_rewound = True
 
+    async def catch_up(self) -> None:
+        """Returns once what the file holds now has been passed on, or after CATCH_UP_TIMEOUT."""
+        deadline = monotonic() + CATCH_UP_TIMEOUT
+        for _ in range(3):  # One poll may be under way, the next opens the file, and the third reads it.
+            await self._polled.wait(deadline - monotonic())
+
     async def follow(self) -> None:
         try:
             while True:
                 await self._read_more()
+                self._polled.fire()
                 await asyncio.sleep(POLL_INTERVAL)
         except OSError as error:
             raise SourceError(f"{self._path}: {error.strerror}") from None
