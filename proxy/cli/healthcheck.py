@@ -26,7 +26,7 @@ def main(root: int) -> str | None:
         try:
             status = _ask(address)
         except (http.client.HTTPException, ConnectionResetError):
-            _shake_hands(address)
+            _handshake(address)
             return None
     except OSError as error:
         return f"port {address[1]} does not answer: {error}"
@@ -60,7 +60,7 @@ def _ask(address: _Address) -> int:
         return connection.getresponse().status
 
 
-def _shake_hands(address: _Address) -> None:
+def _handshake(address: _Address) -> None:
     """The event loop answers a handshake, which is all that /livez shows. It needs no client certificate."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # Nothing is sent or trusted.

@@ -12,7 +12,7 @@ from proxy import __version__
 from proxy.cli import operate
 from proxy.cli.drill import drill
 from proxy.cli.output import Exit, exit_on
-from proxy.root.init import shed_init_duties
+from proxy.root.init import fork_from_init
 
 app = typer.Typer(
     help="A reverse proxy and supervisor for vLLM: an engine can die and no client notices.",
@@ -190,5 +190,5 @@ def _start_errors_as_messages() -> Iterator[None]:
 
 def main() -> None:
     # First, since PID 1 loses any SIGTERM that comes while the rest is imported.
-    shed_init_duties()
+    fork_from_init()
     app(prog_name="lifeline")

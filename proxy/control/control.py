@@ -109,7 +109,7 @@ class Control:
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         """Around all the rest, so that the last incident is saved and Leases are given back."""
-        async with self._incidents.at_work(), self._cluster.connected():
+        async with self._incidents.running(), self._cluster.connected():
             yield
 
     async def add_first_backends(self) -> None:

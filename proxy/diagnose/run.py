@@ -22,7 +22,7 @@ class Finding:
     at: int | None  # The log's own clock.
     tentative: bool = False  # Known only by its traceback, and a cause only if it was fatal.
     handled: bool = False  # What follows belongs to it: a chained exception, or more of its message.
-    answers: int = 0  # LineMatcher of work since the last sighting.
+    answers: int = 0  # Signs of work since the last sighting.
     outputs: int = 0  # Of those, reports of generated tokens.
 
 

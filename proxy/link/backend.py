@@ -163,7 +163,7 @@ class Backend(ABC):
         )
 
     async def rejection_was_death(
-        self, rejection: Failure, *, was_running: bool, patience: float = VERDICT_WAIT
+        self, rejection: Failure, *, was_running: bool, timeout: float = VERDICT_WAIT
     ) -> bool:
         """Whether a 400 was really this engine's death."""
         if self.state not in UP:
@@ -182,7 +182,7 @@ class Backend(ABC):
                 return liveness(evidence, since) is not None
             return evidence.observed.health_at >= since
 
-        await self.changed.until(answered, patience if thorough else HEALTH_LAG)
+        await self.changed.until(answered, timeout if thorough else HEALTH_LAG)
         if evidence is not self.evidence:
             return True
         found = liveness(evidence, since)

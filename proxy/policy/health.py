@@ -14,12 +14,12 @@ HEALTH_LAG = 0.5  # /health can stay 200 for 0.4 s after a death.
 STALE_OUTPUT = 0.1  # Tokens made before a death can be read just after it.
 CONFIRMATIONS = 3
 # Out of descriptors, vLLM 0.5.4 fails /health while it still serves, so work in flight gets a say.
-FAILING_HEALTH_PATIENCE = 2.0
+FAILING_HEALTH_GRACE = 2.0
 # A start outlives its timeout while the log advances, but a log can also repeat itself for ever.
-LOG_PATIENCE = 120.0
+LOG_IDLE_TIMEOUT = 120.0
 LONGEST_START_EXTENSION = 2 * 3600.0
 # Multiples of `hung_after`. A probe need not have compiled the kernels that a client's request uses.
-FIRST_REQUEST_PATIENCE, CANARY_PATIENCE = 5, 0.25
+FIRST_REQUEST_FACTOR, CANARY_FACTOR = 5, 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +106,9 @@ def is_stall_proven(evidence: Evidence, now: float, settings: HealthSettings) ->
 
 def is_overdue(evidence: Evidence, now: float, settings: HealthSettings) -> bool:
     """Whether a stall has lasted long enough to be a hang."""
-    return evidence.silence(now) >= _patience(evidence, settings) and is_stalled(evidence, now, settings)
+    return evidence.silence(now) >= _longest_silence(evidence, settings) and is_stalled(
+        evidence, now, settings
+    )
 
 
 def last_progress_of_stall(evidence: Evidence, now: float, settings: HealthSettings) -> float | None:
@@ -140,13 +142,13 @@ def has_old_engine_left(state: State, evidence: Evidence) -> bool:
     return is_awaited and evidence.observed.health in (Health.UNREACHABLE, Health.NO_ROUTE)
 
 
-def _patience(evidence: Evidence, settings: HealthSettings) -> float:
+def _longest_silence(evidence: Evidence, settings: HealthSettings) -> float:
     """An engine's first requests may compile kernels, which is part of starting."""
     if evidence.has_served or evidence.observed.health is Health.SILENT:
         return settings.hung_after
     longest = max(settings.hung_after, settings.startup_timeout)
     has_generated = evidence.progress_at > NEVER or evidence.observed.stats.has_generated
-    return min(settings.hung_after * FIRST_REQUEST_PATIENCE, longest) if has_generated else longest
+    return min(settings.hung_after * FIRST_REQUEST_FACTOR, longest) if has_generated else longest
 
 
 def owes_canary(evidence: Evidence) -> bool:
@@ -186,7 +188,7 @@ def _judge_start(evidence: Evidence, now: float, settings: HealthSettings) -> Ve
     if evidence.has_served and now - seen.born_at > settings.hung_after:
         return Verdict(State.DEAD, "it served before this Lifeline started, and does not now", hung=True)
     late = now - seen.born_at - settings.startup_timeout
-    log_advances = now - seen.logged_at < min(LOG_PATIENCE, settings.startup_timeout)
+    log_advances = now - seen.logged_at < min(LOG_IDLE_TIMEOUT, settings.startup_timeout)
     if late > (LONGEST_START_EXTENSION if log_advances else 0):
         reason = f"no answer within health.startup_timeout ({settings.startup_timeout:g}s)"
         detail = "no canary finished" if seen.health is Health.OK else seen.health_detail
@@ -207,9 +209,9 @@ def _find_death(evidence: Evidence, now: float, settings: HealthSettings) -> Ver
     seen = evidence.observed
     if seen.health_failures >= CONFIRMATIONS:
         # A server that has only stopped listening may still finish what it has.
-        patience = FAILING_HEALTH_PATIENCE if seen.health is Health.FAILING else settings.stall_after
+        grace = FAILING_HEALTH_GRACE if seen.health is Health.FAILING else settings.stall_after
         quiet_since = max(evidence.progress_at, seen.unhealthy_since, seen.watching_since)
-        if not evidence.traffic.work or now - quiet_since >= patience:
+        if not evidence.traffic.work or now - quiet_since >= grace:
             return Verdict(State.DEAD, seen.health_detail)
     if evidence.asleep:
         return None
@@ -227,7 +229,7 @@ def _confirm_hang(evidence: Evidence, now: float, settings: HealthSettings) -> s
     """Silence is not enough: a client can make its own request wait outside the batch of an idle engine."""
     seen = evidence.observed
     sent = seen.canary_pending_since
-    if sent is not None and now - sent >= settings.hung_after * CANARY_PATIENCE:
+    if sent is not None and now - sent >= settings.hung_after * CANARY_FACTOR:
         return "no canary finished"
     is_frozen = evidence.is_stuck and seen.stats.counters is not None
     if is_frozen and seen.canary is Canary.INCONCLUSIVE:

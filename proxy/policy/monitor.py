@@ -13,7 +13,7 @@ from proxy.policy.state import State
 
 _STALLED = Failure(FailureKind.STALLED, "no progress, and another replica is ready")
 _DRAINED = Failure(FailureKind.DRAINED, "its backend is being drained")
-_BLIND = "no progress, but without engine metrics a hang looks like a long queue"
+_NO_METRICS = "no progress, but without engine metrics a hang looks like a long queue"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ def plan_requests(backend: Snapshot, evidence: Evidence, now: float, settings: H
     moves = (_DRAINED,) if any(now >= move_at for move_at in backend.drains.values()) else ()
     is_asleep, silence = backend.state is State.SLEEPING, evidence.silence(now)
     if not (is_asleep or is_stalled(evidence, now, settings)):
-        return RequestPlan(moves, warning=_BLIND if silence >= settings.stall_after else None)
+        return RequestPlan(moves, warning=_NO_METRICS if silence >= settings.stall_after else None)
     # Asleep, or with nothing to confirm a hang, the engine is spared. Its requests still end.
     is_late = (has_slept_too_long if is_asleep else is_overdue)(evidence, now, settings)
     eviction = Failure(FailureKind.STALLED, f"no progress for {silence:.0f}s") if is_late else None

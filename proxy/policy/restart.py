@@ -133,8 +133,8 @@ def plan_restart(
     if hopeless or has_failed(history, settings):
         longest = settings.max_backoff if history.ever_served else settings.failed_backoff
         return Plan(min(longest, settings.failed_backoff) * jitter, failed=True)
-    setbacks = history.short_lives + history.failed_starts
-    if setbacks == 1 and history.ever_served:
+    failures = history.short_lives + history.failed_starts
+    if failures == 1 and history.ever_served:
         return Plan(min(settings.backoff, settings.max_backoff) * chance / 4)
-    doublings = min(setbacks - 1 - history.ever_served, 30)
+    doublings = min(failures - 1 - history.ever_served, 30)
     return Plan(min(settings.backoff * 2.0**doublings, settings.max_backoff) * jitter)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from proxy.policy.snapshot import Snapshot, is_leaving
 from proxy.policy.state import State
 
-STAYERS_PATIENCE = 120.0  # For the requests that cannot move, after the others have.
+UNMOVABLE_TIMEOUT = 120.0  # For the requests that cannot move, after the others have.
 HOLD_SHARE = 0.8  # Of the time that held requests can spare.
 
 
@@ -33,11 +33,11 @@ def plan_drain(
     if force:
         return DrainPlan(timeout, timeout)
     if not stands_alone:
-        return DrainPlan(timeout, timeout + STAYERS_PATIENCE)
+        return DrainPlan(timeout, timeout + UNMOVABLE_TIMEOUT)
     # New requests are held from the drain until the new engine serves.
     spare = HOLD_SHARE * (hold_timeout - (start_time or 0))
     if spare > 0:
-        return DrainPlan(min(timeout, spare / 2), min(timeout + STAYERS_PATIENCE, spare))
+        return DrainPlan(min(timeout, spare / 2), min(timeout + UNMOVABLE_TIMEOUT, spare))
     start = f"a start takes about {start_time:.0f}s, and " if start_time else ""
     return (
         f"no other backend is ready for its models, {start}requests wait only "

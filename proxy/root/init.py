@@ -7,7 +7,7 @@ _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 _SI_KERNEL = 0x80
 
 
-def shed_init_duties() -> None:
+def fork_from_init() -> None:
     """As PID 1, forks: the child returns, and the parent stays to reap orphans and pass on signals."""
     if os.getpid() != 1:
         return

@@ -55,7 +55,7 @@ class Lifeline:
         self.admin = Listener(
             control.admin_application, logger, live, lambda: live.credentials.admin_tls, files, files.admin
         )
-        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+        self._stop, self._force_stop = asyncio.Event(), asyncio.Event()
         self._has_terminal = os.isatty(2)
 
     async def run(self, on_listening: Callable[["Lifeline"], None]) -> None:
@@ -105,23 +105,23 @@ class Lifeline:
 
     async def _drain(self) -> None:
         self._log.info("draining; signal again to stop at once", in_flight=self._worker.in_flight)
-        await self._unless_hurried(self._worker.drain(self._live.settings.shutdown.drain_timeout))
+        await self._unless_forced(self._worker.drain(self._live.settings.shutdown.drain_timeout))
         await self._worker.end_all()
 
     async def _stop_engines(self) -> None:
         replicas = self.control.replicas
-        await self._unless_hurried(replicas.stop(self._live.settings.restart.stop_timeout))
+        await self._unless_forced(replicas.stop(self._live.settings.restart.stop_timeout))
         await replicas.stop(0)
 
-    async def _unless_hurried(self, step: Coroutine[Any, Any, None]) -> None:
+    async def _unless_forced(self, step: Coroutine[Any, Any, None]) -> None:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(step), group.create_task(self._hurry.wait())]
+            tasks = [group.create_task(step), group.create_task(self._force_stop.wait())]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 task.cancel()
 
     def _on_stop_signal(self) -> None:
-        (self._hurry if self._stop.is_set() else self._stop).set()
+        (self._force_stop if self._stop.is_set() else self._stop).set()
 
     def _on_hang_up(self) -> None:
         """A closed terminal sends the same signal, and must not leave engines running unseen."""

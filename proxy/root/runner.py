@@ -46,14 +46,14 @@ def serve(
         async with open_session() as session:
             await Lifeline(Live(settings, credentials), source, logs, session).run(on_listening)
 
-    _spare_the_collector()
+    _tune_garbage_collector()
     try:
         uvloop.run(run())
     finally:
         logs.sink.close()
 
 
-def _spare_the_collector() -> None:
+def _tune_garbage_collector() -> None:
     """Requests leave no cycles behind, and each walk through the heap holds up every stream."""
     gc.freeze()
     gc.set_threshold(5000, 5, 10)

@@ -168,7 +168,7 @@ async def _death_behind(call: Call, attempt: Attempt, failure: Failure) -> Failu
         return None
     was_running = attempt.events > 0 or attempt.age > VALIDATION_TIME
     patience = DOUBT_PATIENCE if is_doubt else VERDICT_WAIT
-    if await backend.rejection_was_death(failure, was_running=was_running, patience=patience):
+    if await backend.rejection_was_death(failure, was_running=was_running, timeout=patience):
         return Failure(FailureKind.DEAD, failure.detail, failure.claims_death)
     # Going to sleep aborts what runs.
     return Failure(FailureKind.ABORTED, failure.detail) if is_doubt and backend.evidence.asleep else None

@@ -79,7 +79,7 @@ async def test_a_doubt_is_settled_by_sleep_although_a_canary_waits_inside_the_en
     backend = ManagedFleet().add("engine", "http://engine")
     backend.move(State.READY, "it serves")
     doubt = Failure(FailureKind.REJECTED, "an aborted response marked as completed")
-    asking = asyncio.create_task(backend.rejection_was_death(doubt, was_running=True, patience=60))
+    asking = asyncio.create_task(backend.rejection_was_death(doubt, was_running=True, timeout=60))
     await backend.needs_look.wait()
     await asyncio.sleep(0)
     backend.move(State.SLEEPING, "its metrics say so")

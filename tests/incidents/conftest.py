@@ -56,7 +56,7 @@ def open_scene(tmp_path, http, monkeypatch):
     @asynccontextmanager
     async def opened(state_dir=tmp_path / "state", **incidents):
         scene = Scene(state_dir, http, **incidents)
-        async with scene.recorder.at_work():
+        async with scene.recorder.running():
             yield scene
         scene.logs.sink.close()
 

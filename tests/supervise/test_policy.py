@@ -16,7 +16,7 @@ from proxy.policy.restart import (
     plan_restart,
     revise_fallbacks,
 )
-from proxy.policy.rollout import STAYERS_PATIENCE, DrainPlan, plan_drain, reason_to_skip
+from proxy.policy.rollout import UNMOVABLE_TIMEOUT, DrainPlan, plan_drain, reason_to_skip
 from proxy.policy.snapshot import Drain, Snapshot
 from proxy.policy.state import State
 
@@ -123,7 +123,7 @@ def test_the_drain_of_an_only_replica_leaves_held_requests_time_for_the_start():
     assert [plan(None), plan(50)] == [DrainPlan(30, 80), DrainPlan(20, 40)]
     assert "a start takes about 100s" in plan(100)
     assert plan(100, force=True) == DrainPlan(30, 30)
-    assert plan(100, stands_alone=False) == DrainPlan(30, 30 + STAYERS_PATIENCE)
+    assert plan(100, stands_alone=False) == DrainPlan(30, 30 + UNMOVABLE_TIMEOUT)
 
 
 def test_a_restart_of_all_skips_what_it_cannot_or_should_not_restart():

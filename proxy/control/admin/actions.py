@@ -64,7 +64,7 @@ class Actions:
         return said
 
     def reset(self, replica: Replica) -> str:
-        backend, supervisor = replica.backend, willing_supervisor(replica, self.worker)
+        backend, supervisor = replica.backend, require_supervisor(replica, self.worker)
         if backend.state not in DOWN and backend.state is not State.STARTING:
             message = f"{backend.name} is {backend.shown_state}, so there is no failure to reset."
             raise RefusalError(Code.CONFLICT, message)
@@ -86,7 +86,7 @@ class Actions:
         )
 
 
-def willing_supervisor(replica: Replica, worker: Worker) -> Supervisor:
+def require_supervisor(replica: Replica, worker: Worker) -> Supervisor:
     """The one that would take an order for it now. Raises RefusalError."""
     name, supervisor = replica.backend.name, replica.supervisor
     if supervisor is None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Protocol
 
 from proxy.config import Live
-from proxy.control.admin.actions import willing_supervisor
+from proxy.control.admin.actions import require_supervisor
 from proxy.control.admin.advice import counted
 from proxy.control.admin.shapes import Restart, RestartOrder, RestartStep
 from proxy.control.fleet.probes import until_gone
@@ -58,7 +58,7 @@ class Replacement:
         """Raises StoppedError or RefusalError if a new engine could not be started."""
         if self.new_settings:
             return  # The reload has checked them.
-        driver = willing_supervisor(self.replica, self.worker).driver
+        driver = require_supervisor(self.replica, self.worker).driver
         if self.replica.backend.state in UP and not self.order.force:
             try:
                 await driver.check()
@@ -108,7 +108,7 @@ class Replacement:
         """Raises StoppedError or RefusalError unless the new engine serves."""
         if self.new_settings is None:
             gone = partial(until_gone, self.replica.backend, self.client)
-            willing_supervisor(self.replica, self.worker).order_restart(
+            require_supervisor(self.replica, self.worker).order_restart(
                 "an operator asked for a restart", gone
             )
             await self._await_start()
@@ -135,9 +135,8 @@ class Replacement:
     async def _await_start_of(self, replica: Replica) -> None:
         self.replica, self._ending, backend = replica, None, replica.backend
         self.step.follow(backend.name)
-        backend.set_awaited(
-            True
-        )  # Requests stay held through a failed start, even while restarts are paused.
+        # Requests stay held through a failed start, even while restarts are paused.
+        backend.set_awaited(True)
         try:
             await self._await_start()
         finally:
@@ -152,7 +151,7 @@ class Replacement:
         while not (self._ending or supervisor.trouble):
             if self.replica.backend.is_leaving and await self._follow_successor(earlier):
                 return
-            await self._await_news()
+            await self._await_change()
         if supervisor.trouble:
             raise StoppedError(f"{supervisor.trouble}.")
         if self._ending and self._ending.new is State.DEAD:
@@ -164,7 +163,7 @@ class Replacement:
                 f"the new engine did not start: {why}. See `lifeline incidents {backend.incident}`."
             )
 
-    async def _await_news(self) -> None:
+    async def _await_change(self) -> None:
         backend = self.replica.backend
         backend.subscribe(self._on_change)
         try:

@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 
 from proxy.config import Live
-from proxy.control.admin.actions import willing_supervisor
+from proxy.control.admin.actions import require_supervisor
 from proxy.control.admin.advice import counted
 from proxy.control.admin.events import Events
 from proxy.control.admin.replacement import LOOK_EVERY, NewSettings, Replacement, StoppedError
@@ -90,7 +90,7 @@ class Restarts:
         return report
 
     def begin_one(self, replica: Replica, order: RestartOrder) -> Restart:
-        willing_supervisor(replica, self._worker)
+        require_supervisor(replica, self._worker)
         return self._begin([replica], order, is_rolling=False)
 
     def begin_all(self, order: RestartOrder) -> Restart:
@@ -135,10 +135,10 @@ class Restarts:
         run = self._runs[report.id] = _Run(report, steps, order, is_rolling, new_settings)
         for name in [name for name, each in self._runs.items() if each.report.ended_at][:-REMEMBERED]:
             del self._runs[name]
-        run.task = self._tasks.create_task(self._see_through(run))
+        run.task = self._tasks.create_task(self._run_to_end(run))
         return report
 
-    async def _see_through(self, run: _Run) -> None:
+    async def _run_to_end(self, run: _Run) -> None:
         with contained():
             await self._carry_out(run)
         if run.report.ended_at is None:

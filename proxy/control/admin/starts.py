@@ -18,7 +18,7 @@ from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Fleet
 from proxy.link.per_backend import PerBackend
 from proxy.policy.evidence import NEVER
-from proxy.policy.health import LOG_PATIENCE
+from proxy.policy.health import LOG_IDLE_TIMEOUT
 from proxy.policy.state import UP, State
 from proxy.runtime.notifier import Notifier
 from proxy.runtime.threads import in_thread
@@ -32,8 +32,8 @@ LOOK_EVERY = 1.0
 class _Start:
     progress: Progress | None = None
     first_sign_at: float | None = None
-    told_at: float = NEVER
-    told_phases: frozenset[Phase] = frozenset()
+    logged_at: float = NEVER
+    logged_phases: frozenset[Phase] = frozenset()
 
 
 class Starts:
@@ -58,9 +58,8 @@ class Starts:
         """None unless Lifeline has started the engine, or its log shows that something else has."""
         backend, supervisor, start = replica.backend, replica.supervisor, self._starts[replica.backend]
         own = supervisor.started_at if supervisor and backend.state is State.STARTING else None
-        is_silent = (
-            monotonic() - backend.evidence.observed.logged_at > LOG_PATIENCE
-        )  # That start may have failed.
+        # A start that only the log has shown may have failed since.
+        is_silent = monotonic() - backend.evidence.observed.logged_at > LOG_IDLE_TIMEOUT
         if (began_at := own or start.first_sign_at) is None or (is_silent and not own):
             return None
         progress, elapsed = start.progress or Progress(Phase.LAUNCHING), round(monotonic() - began_at, 1)
@@ -73,8 +72,8 @@ class Starts:
             start = self._starts[backend]
             start.progress, start.first_sign_at = progress, start.first_sign_at or monotonic()
             # Workers take their steps at different times, and must not flood the log by turns.
-            if progress.phase not in start.told_phases:
-                self._tell(replica)
+            if progress.phase not in start.logged_phases:
+                self._log_progress(replica)
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -82,9 +81,9 @@ class Starts:
             await self._use_disk()
             for replica in self._replicas:
                 self._estimate(replica)
-                is_due = monotonic() - self._starts[replica.backend].told_at >= REMINDER_EVERY
+                is_due = monotonic() - self._starts[replica.backend].logged_at >= REMINDER_EVERY
                 if is_due and replica.backend.state is State.STARTING:
-                    self._tell(replica)
+                    self._log_progress(replica)
             await self._measured.until(lambda: self._unsaved, LOOK_EVERY)
 
     def _estimate(self, replica: Replica) -> None:
@@ -96,11 +95,11 @@ class Starts:
         if start_at is not None and (length := self.expected(replica)) is not None:
             backend.expect_ready_at(start_at + length)
 
-    def _tell(self, replica: Replica) -> None:
+    def _log_progress(self, replica: Replica) -> None:
         if (loading := self.loading(replica)) is None:
             return
         start = self._starts[replica.backend]
-        start.told_at, start.told_phases = monotonic(), start.told_phases | {loading.phase}
+        start.logged_at, start.logged_phases = monotonic(), start.logged_phases | {loading.phase}
         known = {"percent": loading.percent or None, "expected_seconds": loading.expected}
         self._log.info(
             "loading",
@@ -128,9 +127,8 @@ class Starts:
     def _on_change(self, change: Change) -> None:
         """It runs ahead of the supervisor's own listener, which forgets when the start began."""
         self._starts[change.backend] = _Start()
-        if (replica := self._replicas.of(change.backend)) is None or (
-            supervisor := replica.supervisor
-        ) is None:
+        replica = self._replicas.of(change.backend)
+        if replica is None or (supervisor := replica.supervisor) is None:
             return
         self._estimate(replica)
         has_served = change.old is State.STARTING and change.new is State.READY

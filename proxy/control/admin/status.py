@@ -136,11 +136,8 @@ def _latest_by_backend(incidents: list[Incident]) -> dict[str, Incident]:
 
 
 def _ready_in(backend: Backend) -> float | None:
-    if (
-        (expected_at := backend.snapshot.expected_at) is None
-        or backend.state in UP
-        or not backend.is_recovering
-    ):
+    expected_at = backend.snapshot.expected_at
+    if expected_at is None or backend.state in UP or not backend.is_recovering:
         return None
     seconds = expected_at - monotonic()
     return round(seconds, 1) if seconds > 0 else None

@@ -65,7 +65,7 @@ class Monitor:
                 backend.move(verdict.state, verdict.reason, hung=verdict.hung)
                 continue
             with contained():  # Without the probes below, a healthy engine would look silent.
-                self._attend_to_requests(evidence, now)
+                self._apply_request_plan(evidence, now)
             for probe in next_probes(backend.snapshot, evidence, now, settings):
                 if probe not in running or running[probe].done():
                     running[probe] = group.create_task(self._probe(probe, evidence))
@@ -93,7 +93,7 @@ class Monitor:
         if Drain.SIDECAR in self._backend.drains:
             evidence.excuse_silence(now)  # A sidecar that drains takes no canary, which could explain it.
 
-    def _attend_to_requests(self, evidence: EvidenceRecorder, now: float) -> None:
+    def _apply_request_plan(self, evidence: EvidenceRecorder, now: float) -> None:
         backend = self._backend
         if not backend.leases:
             return

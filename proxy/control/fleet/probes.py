@@ -56,7 +56,7 @@ class Probes:
         self.lacks_key = False  # The engine has refused a canary with Lifeline's own key.
         self._absent: set[str] = set()
         self._first_error_at = math.inf
-        self._patience = self._settings.hung_after
+        self._canary_timeout = self._settings.hung_after
 
     def review_borrowed_key(self, now: float) -> None:
         """It is kept from when a request waits in the engine until the engine next makes progress."""
@@ -97,14 +97,16 @@ class Probes:
         if await self._says_it_sleeps():
             return Canary.ASLEEP
         if self._backend.state in UP:
-            self._patience = self._settings.hung_after
+            self._canary_timeout = self._settings.hung_after
         try:
             canary = await self._ask_for_one_token()
             return await self._ask_health_generate() if canary is Canary.INCONCLUSIVE else canary
         except NoReplyError as error:
             # Hanging up makes the engine drop its work, so a slow new engine would never finish one.
             if error.timed_out and self._backend.evidence.observed.is_new:
-                self._patience = max(self._patience, min(2 * self._patience, self._settings.startup_timeout))
+                self._canary_timeout = max(
+                    self._canary_timeout, min(2 * self._canary_timeout, self._settings.startup_timeout)
+                )
             return Canary.INCONCLUSIVE if error.local else Canary.UNANSWERED
 
     async def _says_it_sleeps(self) -> bool:
@@ -119,7 +121,7 @@ class Probes:
 
     async def _ask_health_generate(self) -> Canary:
         """It needs no key and suits any model. But a deadlocked scheduler passes it, so only a 503 counts."""
-        reply = await self._ask_if_present("/health_generate", self._patience)
+        reply = await self._ask_if_present("/health_generate", self._canary_timeout)
         failure = parse_object(reply.body) if reply and reply.status == 503 else None
         return _CANARY_OF_REASON.get(str((failure or {}).get("reason")), Canary.INCONCLUSIVE)
 
@@ -148,13 +150,13 @@ class Probes:
     async def _ask_with_a_key(self, path: str, body: dict[str, Any] | None = None) -> Reply:
         """Lifeline's own, or else that of a client whom the engine keeps waiting."""
         backend = self._backend
-        reply = await self._client.ask(backend, path, self._patience, body)
+        reply = await self._client.ask(backend, path, self._canary_timeout, body)
         if reply.status not in UNAUTHORIZED:
             return reply
         self.lacks_key = True
         if self._borrowed_key is None:
             return reply
-        return await self._client.ask_as(self._borrowed_key, backend, path, self._patience, body)
+        return await self._client.ask_as(self._borrowed_key, backend, path, self._canary_timeout, body)
 
     async def _likely_tasks(self) -> list[Task]:
         """A request of the wrong kind can kill an old engine, so the first guess must be right."""

@@ -178,13 +178,13 @@ class Replicas:
             finally:
                 self._tasks = None
 
-    async def stop(self, patience: float) -> None:
+    async def stop(self, timeout: float) -> None:
         """Lifeline is stopping. Safe to repeat."""
         for backend in (replica.backend for replica in self):
             # One that was never started has no address.
             if backend.supervised and backend.url and backend.state is not State.DRAINING:
                 backend.move(State.DRAINING, "Lifeline is stopping")
-        await asyncio.gather(*(each.supervisor.driver.close(patience) for each in self if each.supervisor))
+        await asyncio.gather(*(each.supervisor.driver.close(timeout) for each in self if each.supervisor))
 
     async def _keep(self, replica: Replica) -> None:
         """From its joining to its leaving."""
@@ -192,7 +192,7 @@ class Replicas:
         while replica.predecessors:
             await replica.predecessors.pop().has_left.wait()
         if Drain.LEAVING not in backend.drains:
-            await keep_running(partial(self._attend, replica))
+            await keep_running(partial(self._run_jobs, replica))
         backend.move(State.DRAINING, "it is leaving the fleet")
         if replica.supervisor:
             with contained():
@@ -208,7 +208,7 @@ class Replicas:
             await replica.supervisor.launch()
         replica.is_launched = True
 
-    async def _attend(self, replica: Replica) -> None:
+    async def _run_jobs(self, replica: Replica) -> None:
         backend, launch_errors = replica.backend, []
         try:
             await self._launch(replica)

@@ -53,7 +53,7 @@ class IncidentRecorder:
         )
 
     @asynccontextmanager
-    async def at_work(self) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[None]:
         tasks = [asyncio.create_task(keep_running(job)) for job in (self.archive.run, self.webhook.run)]
         try:
             yield

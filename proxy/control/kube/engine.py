@@ -57,7 +57,7 @@ class PodEngine:
             backend.evidence.postpone_start(monotonic())
         self.pod = pod
         backend.set_engine(pod.url or backend.url, backend.command)
-        self._note_prospects()
+        self._update_awaited()
         backend.changed.fire()
         self._fleet.changed.fire()
 
@@ -67,7 +67,7 @@ class PodEngine:
         while True:
             await backend.changed.until(self._has_work, None)
             if self._death:
-                await self._examine(self._death)
+                await self._fetch_evidence(self._death)
             elif backend.state is State.DRAINING:
                 return
             elif self._has_new_ending():
@@ -89,7 +89,7 @@ class PodEngine:
         elif change.new in UP or change.new is State.STARTING:
             self.has_answered |= change.new in UP
             self._has_exited = False
-        self._note_prospects()
+        self._update_awaited()
 
     def _has_work(self) -> bool:
         backend = self.backend
@@ -108,7 +108,7 @@ class PodEngine:
         is_free = self.backend.state in DOWN and self.backend.may_return
         return is_free and self._has_exited and self.pod.container.is_running
 
-    def _note_prospects(self) -> None:
+    def _update_awaited(self) -> None:
         backend = self.backend
         self._has_exited |= backend.state in DOWN and not self.pod.container.is_running
         is_starting = backend.state is State.STARTING or not self.pod.container.is_running
@@ -129,7 +129,7 @@ class PodEngine:
         else:
             self._record_exit(ending)
 
-    async def _examine(self, death: Change) -> None:
+    async def _fetch_evidence(self, death: Change) -> None:
         backend = self.backend
         since = max(death.evidence.progress_at, backend.serving_since) - OUTLIVED_AFTER
         lines = LastLines(self._api, since if death.is_death else None, self._output.take)
@@ -140,13 +140,13 @@ class PodEngine:
                     with self._doing_without_log():
                         await lines.read_current(self.pod)
                 if not (death.hung or backend.is_condemned):
-                    await backend.changed.until(self._has_more_to_tell, EXIT_LAG)
+                    await backend.changed.until(self._is_done_waiting_for_exit, EXIT_LAG)
             ending = self.pod.container.ending if self._has_new_ending() else None
             if reads_logs and self._is_still_down() and (ending or not death.hung):
                 with self._doing_without_log():
                     await (lines.read_ended(self.pod, ending) if ending else lines.read_current(self.pod))
             if ending and self._is_still_down():
-                self._weigh(ending)
+                self._diagnose_exit(ending)
         finally:
             self._death = None
             self._incidents.await_evidence(False)
@@ -156,10 +156,10 @@ class PodEngine:
             self._record_exit(ending)
             self._count_exit(ending, has_served=death.is_death)
 
-    def _has_more_to_tell(self) -> bool:
+    def _is_done_waiting_for_exit(self) -> bool:
         return self._has_new_ending() or self.backend.state not in DOWN
 
-    def _weigh(self, ending: Ending) -> None:
+    def _diagnose_exit(self, ending: Ending) -> None:
         """A SIGKILL is usually the OOM killer's. Here the kubelet says so, or else it was its own."""
         if ending.reason == "OOMKilled":
             self._incidents.saw_line("Reason: OOMKilled")

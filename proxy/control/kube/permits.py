@@ -22,7 +22,7 @@ from proxy.runtime.notifier import Notifier
 
 RETRY_AFTER = 2.0
 USE_WITHIN = 2.0  # A supervisor that wants its permit takes it at once.
-PARTING_TIMEOUT = 2.0
+CLOSE_TIMEOUT = 2.0
 
 
 @dataclass(eq=False, slots=True)
@@ -84,7 +84,7 @@ class ClusterPermits(KillPermits):
     async def close(self) -> None:
         """A Lease stays held if its engine's restart goes on without this Lifeline."""
         with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(PARTING_TIMEOUT):
+            async with asyncio.timeout(CLOSE_TIMEOUT):
                 for claim in list(self._claims.values()):
                     goes_on = claim.is_used and not _is_local(claim.backend)
                     if self._leases and claim.has_lease and not goes_on:
@@ -116,9 +116,9 @@ class ClusterPermits(KillPermits):
             except ApiError as error:
                 if gives_up_at is None:
                     # Spread out, since every other Lifeline may be in the same position.
-                    patience = self._settings.lease_patience * random.uniform(1, 2)
-                    gives_up_at = monotonic() + patience
-                    log.warning("cannot take a Lease", reason=str(error), going_without_in=round(patience))
+                    timeout = self._settings.lease_patience * random.uniform(1, 2)
+                    gives_up_at = monotonic() + timeout
+                    log.warning("cannot take a Lease", reason=str(error), going_without_in=round(timeout))
             if claim.has_lease or (gives_up_at and monotonic() >= gives_up_at and self._has_room()):
                 log.info("took a Lease" if claim.has_lease else "going ahead without a Lease")
                 claim.is_granted = True

@@ -106,12 +106,12 @@ class EngineProcess:
             self.has_ended = True
         return self._code
 
-    async def stop(self, patience: float) -> bool:
+    async def stop(self, timeout: float) -> bool:
         """SIGTERM, then SIGKILL, for the whole tree. Says whether it is gone."""
         try:
             if not self._orders.is_closing():
                 self._orders.write(b"t")
-            await self._await_keeper(patience)
+            await self._await_keeper(timeout)
         finally:
             self._orders.close()
         await self._await_keeper(KILL_TIMEOUT)

@@ -148,7 +148,7 @@ class Supervisor:
         if obstacle == LEFT_TO_SIDECAR:
             self._incidents.note(obstacle)
         else:
-            self._tell(obstacle, order)
+            self._warn(obstacle, order)
         backend.look_for_return(not (backend.supervised and self._has_exited))
         while self._stands(order):
             spared_for = backend.spared_until - monotonic()
@@ -173,7 +173,7 @@ class Supervisor:
 
     async def _replace(self, order: Order) -> None:
         backend, served_at, self._served_at = self._backend, self._served_at, None
-        diagnosis, was_blind = backend.diagnosis, backend.evidence.observed.must_generate
+        diagnosis, must_generate = backend.diagnosis, backend.evidence.observed.must_generate
         if backend.state is not State.DEAD:  # An operator has ordered it.
             self._history = History(self._history.ever_served or served_at is not None)
         else:
@@ -185,7 +185,7 @@ class Supervisor:
             if backend.supervised:
                 self._revise_fallbacks(order)
             await self._back_off(order, explain_failure(self._history, order.reason, diagnosis))
-        await self._carry_out(order, was_blind=was_blind)
+        await self._carry_out(order, must_generate=must_generate)
 
     def _revise_fallbacks(self, order: Order) -> None:
         fallbacks, changes = revise_fallbacks(
@@ -194,16 +194,16 @@ class Supervisor:
         self._backend.set_fallbacks(fallbacks)
         for change in changes:
             self._history = self._history.with_another_chance()
-            self._tell(change, order)
+            self._warn(change, order)
 
     async def _launch_again(self, error: DriverError) -> None:
         order = Order(self._backend.name, self.driver.incarnation, str(error), "unknown")
         if not isinstance(error, HopelessError):
             self._backend.move(State.RESTARTING, f"it did not start: {error}")
         await self._after_failed_call(order, error, 1)
-        await self._carry_out(order, was_blind=False)
+        await self._carry_out(order, must_generate=False)
 
-    async def _carry_out(self, order: Order, *, was_blind: bool) -> None:
+    async def _carry_out(self, order: Order, *, must_generate: bool) -> None:
         backend, failed_calls = self._backend, 0
         while True:
             await backend.changed.until(
@@ -219,7 +219,7 @@ class Supervisor:
                 failed_calls += not isinstance(error, HopelessError)
                 await self._after_failed_call(order, error, failed_calls)
             else:
-                self._begin_start(restarted, was_blind)
+                self._begin_start(restarted, must_generate)
 
     async def _call_driver(self, order: Order) -> bool:
         """A healthy engine that a driver has yet to stop would pass for its own replacement."""
@@ -279,16 +279,18 @@ class Supervisor:
     def _needs_no_wait(self, order: Order) -> bool:
         return self._is_ordered or not self._stands(order)
 
-    def _begin_start(self, restarted: bool, was_blind: bool) -> None:
+    def _begin_start(self, restarted: bool, must_generate: bool) -> None:
         backend, self.started_at = self._backend, monotonic()
         backend.look_for_return(not backend.supervised)
         who = f"the {self.driver.name} driver" if restarted else "something else has"
         backend.move(State.STARTING, f"{who} restarted the engine")
         self._returned_at = NEVER
         if restarted and self.driver.lingers:
-            backend.evidence.await_old_engines_end(monotonic() + self.driver.lingers, must_generate=was_blind)
+            backend.evidence.await_old_engines_end(
+                monotonic() + self.driver.lingers, must_generate=must_generate
+            )
 
-    def _tell(self, event: str, order: Order) -> None:
+    def _warn(self, event: str, order: Order) -> None:
         self._log.warning(event, driver=self.driver.name, cause=order.cause, reason=order.reason)
         self._incidents.note(event)
 

@@ -81,7 +81,7 @@ class Driver(ABC):
         """The engine was replaced or has recovered, so every order given so far is stale."""
         self.incarnation = _new_incarnation()
 
-    async def close(self, patience: float) -> None:  # noqa: B027
+    async def close(self, timeout: float) -> None:  # noqa: B027
         """Lifeline is stopping. Safe to repeat."""
 
     async def _clear(self, order: Order) -> None:  # noqa: B027

@@ -21,7 +21,7 @@ class CommandDriver(Driver):
         self._command = CommandLine(argv, {})
         self._pipe: asyncio.ReadTransport | None = None
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         if self._pipe is not None:
             self._pipe.close()
 

@@ -21,7 +21,7 @@ from proxy.diagnose.store import default_state_dir
 from proxy.engine.command_line import CommandLine
 from proxy.link.fleet import Fleet
 
-PORT_PATIENCE = CHECK_TIMEOUT = 10.0
+PORT_TIMEOUT = CHECK_TIMEOUT = 10.0
 
 
 class ProcessDriver(Driver):
@@ -66,14 +66,14 @@ class ProcessDriver(Driver):
         except (ConfigError, TimeoutError) as error:
             raise HopelessError(str(error) or "its files were not read in time.") from None
 
-    async def launch(self, port_patience: float = 0) -> None:
+    async def launch(self, port_timeout: float = 0) -> None:
         try:
             async with asyncio.timeout(CHECK_TIMEOUT):
                 digest, keys = await asyncio.to_thread(_read_identity, self._command(0))
         except TimeoutError:
             raise DriverError("its files were not read in time") from None
         self._on_keys(keys)
-        port = await self._claim_port(port_patience)
+        port = await self._claim_port(port_timeout)
         self._backend.set_engine(self._engine.url or f"http://{LOOPBACK}:{port}", digest)
         command = self._command(port)
         # Python buffers output to a pipe, and would take a crash's last words with it.
@@ -93,8 +93,8 @@ class ProcessDriver(Driver):
         code = await self._process.wait()
         return Exit(describe_exit(code), code)
 
-    async def close(self, patience: float) -> None:
-        await self._stop(patience)
+    async def close(self, timeout: float) -> None:
+        await self._stop(timeout)
         self._cache.release()
         if self._port_claim is not None:
             self._port_claim.close()
@@ -115,14 +115,14 @@ class ProcessDriver(Driver):
 
     async def _restart(self, order: Order) -> bool:
         await self._clear(order)
-        await self.launch(PORT_PATIENCE)
+        await self.launch(PORT_TIMEOUT)
         return True
 
-    async def _stop(self, patience: float) -> None:
+    async def _stop(self, timeout: float) -> None:
         """Cancelling this kills the tree at once."""
         if self._process is None:
             return
-        if not await self._process.stop(patience):
+        if not await self._process.stop(timeout):
             self._log.error(
                 "the engine's processes outlive SIGKILL; check the GPU driver", pid=self._process.pid
             )
@@ -138,7 +138,7 @@ class ProcessDriver(Driver):
             self._log.warning("the engine shares Triton's default cache", reason=error.strerror)
             return {}
 
-    async def _claim_port(self, patience: float) -> int:
+    async def _claim_port(self, timeout: float) -> int:
         if self._engine.url is None:
             # A new one each time: vLLM 0.6 cannot bind a port again for a minute after a crash.
             try:
@@ -153,9 +153,9 @@ class ProcessDriver(Driver):
         address = urlsplit(self._engine.url)
         assert address.hostname is not None
         assert address.port is not None
-        if patience and is_taken(address.hostname, address.port):
+        if timeout and is_taken(address.hostname, address.port):
             self._log.warning("waiting for the engine's port", port=address.port)
-        if not await wait_until_free(address.hostname, address.port, patience):
+        if not await wait_until_free(address.hostname, address.port, timeout):
             raise HopelessError(f"another process listens on port {address.port}")
         return address.port
 

@@ -29,7 +29,7 @@ HEARTBEAT = "heartbeat"
 LOG, OLD_LOG = "engine.log", "engine.log.1"
 SCRIPT, LIMITS = "hooks.py", "hooks.json"
 
-SIDECAR_PATIENCE = 5.0
+SIDECAR_TIMEOUT = 5.0
 LAST_OUTPUT_TIMEOUT = 1.0  # Workers that outlive the engine keep its pipe open.
 _PIECE, _LONGEST_LINE = 64 * 1024, 16 * 1024
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -184,8 +184,8 @@ def drain(volume: Path) -> int:
         return 0
     write(volume / DRAIN, boot)
     beat, heard_at = read(volume / HEARTBEAT), time.monotonic()
-    deadline = heard_at + _limit(volume, "drain", 30) + SIDECAR_PATIENCE
-    while not is_over() and time.monotonic() < min(deadline, heard_at + SIDECAR_PATIENCE):
+    deadline = heard_at + _limit(volume, "drain", 30) + SIDECAR_TIMEOUT
+    while not is_over() and time.monotonic() < min(deadline, heard_at + SIDECAR_TIMEOUT):
         time.sleep(0.1)
         if (latest := read(volume / HEARTBEAT)) != beat:
             beat, heard_at = latest, time.monotonic()

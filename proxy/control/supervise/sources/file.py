@@ -14,9 +14,9 @@ from proxy.runtime.notifier import Notifier
 POLL_INTERVAL = 0.1
 CATCH_UP_TIMEOUT = 5.0
 # A writer goes on with a renamed file until it is told to reopen its log.
-ROTATED_PATIENCE = 60.0
+ROTATED_IDLE_TIMEOUT = 60.0
 _PIECE = 64 * 1024
-_LANDMARK = 256
+_LAST_BYTES = 256
 
 
 class _Tail:
@@ -28,28 +28,28 @@ class _Tail:
         self.grew_at = monotonic()
         self._lines = LineSplitter(on_line)
         self.offset = 0
-        self._landmark = b""  # The last bytes read. A file that was emptied and has grown again lacks them.
+        self._last_bytes = b""  # The last bytes read. A file that was emptied and has grown again lacks them.
         self._in_old_line = False
 
     def skip_to(self, offset: int) -> None:
-        start = max(offset - _LANDMARK, 0)
-        self.offset, self._landmark = offset, os.pread(self._file, offset - start, start)
+        start = max(offset - _LAST_BYTES, 0)
+        self.offset, self._last_bytes = offset, os.pread(self._file, offset - start, start)
         # The rest of a line that began earlier may be a prompt without the words that mark it as one.
-        self._in_old_line = self._landmark[-1:] not in (b"", b"\n", b"\r")
+        self._in_old_line = self._last_bytes[-1:] not in (b"", b"\n", b"\r")
 
     async def drain(self) -> None:
         while True:
-            known = len(self._landmark)
+            known = len(self._last_bytes)
             # In a thread, since logs are often on a network's disk.
             data = await asyncio.to_thread(os.pread, self._file, known + _PIECE, self.offset - known)
-            if not data.startswith(self._landmark):
+            if not data.startswith(self._last_bytes):
                 self._lines.end()
                 self.skip_to(0)
                 continue
             if len(data) == known:
                 return
             self.offset += len(data) - known
-            self._landmark, self.grew_at = data[-_LANDMARK:], monotonic()
+            self._last_bytes, self.grew_at = data[-_LAST_BYTES:], monotonic()
             data = data[known:]
             if self._in_old_line:
                 _, found, data = data.partition(b"\n")
@@ -111,7 +111,7 @@ class FileSource:
             self._history, self._is_rewound = None, False
         for tail in filter(None, (self._rotated, self._current)):
             await tail.drain()
-        if self._rotated and monotonic() - self._rotated.grew_at > ROTATED_PATIENCE:
+        if self._rotated and monotonic() - self._rotated.grew_at > ROTATED_IDLE_TIMEOUT:
             self._rotated.close()
             self._rotated = None
         try:
