@@ -59,5 +59,5 @@ class Event(Struct):
     model: str | None = None  # None for an event that never names one.
     prompt_ids: list[int] | None = None
     usage: Usage | None = None
-    doubt: Failure | None = None  # It ends the answer in a way that an abort would too.
+    possible_truncation: Failure | None = None  # It ends the answer in a way that an abort would too.
     number: int = 0  # Lifeline sets it: how many events the client has before this one.

@@ -112,7 +112,7 @@ class Responses(StoredResponses, ResumableCodec):
         if response := document.get("response"):
             event.model = response.get("model") or ""
             # Release 0.32 reports an abort this way too. Only a probe can tell.
-            event.doubt = _MAY_BE_ABORTED if response.get("status") == "completed" else None
+            event.possible_truncation = _MAY_BE_ABORTED if response.get("status") == "completed" else None
         return event
 
     def encode(self, event: Event, document: Document, leg: LegContext) -> bool:

@@ -22,7 +22,7 @@ from proxy.worker.stream import Relay
 from proxy.worker.upstream import ConnectError, Connection, Pipe, Upstream
 from proxy.worker.whole_answer import WholeAnswer
 
-END_OF_BODY_PATIENCE = 1.0  # After the last event, the end of the body only saves the connection.
+END_OF_BODY_WAIT = 1.0  # After the last event, the end of the body only saves the connection.
 _RESPONSE_ID = re.compile(rb'"id":\s*"([^"\\]{1,200})"')
 _ID_COMES_WITHIN = 4096
 _T = TypeVar("_T")
@@ -113,7 +113,7 @@ class Attempt:
                 raise self._crash
         finally:
             self._lease.release()  # First, or a bug below would leave the engine owing an answer for ever.
-            self._hang_up()
+            self._close_connection_and_relay()
             del self._lease  # Or their cycle would keep the request's body until the collector came.
             self._deps.recorder.attempt_ended(self._call, self.backend, self._status, self.outcome.failure)
 
@@ -124,7 +124,7 @@ class Attempt:
         )
 
     def pass_on_failure(self) -> None:
-        """For a stream that ended in the client's own error, or in a doubt that came to nothing."""
+        """For a stream that ended in the client's own error, or that proved not to be truncated."""
         if self._whole is None:
             self._write_events(self.relay.release())
 
@@ -153,6 +153,7 @@ class Attempt:
             self._settle(Outcome(failure))
 
     def on_body(self, data: bytes) -> Pipe | None:
+        """Returns a pipe if the next tokens may bypass this method."""
         if self._opening is not None:
             self._look_for_id(self._opening + data[:_ID_COMES_WITHIN])
         if self._whole is not None:
@@ -171,7 +172,7 @@ class Attempt:
             and self._write
             and not (self._is_watched or relay.is_inside_event or self._lease.was_held_back)
         ):
-            return relay.fast.take, self._write, self._lease.note_output_at
+            return Pipe(relay.fast.take, self._write, self._lease.note_output_at)
         return None
 
     def on_end(self, *, by_close: bool) -> None:
@@ -238,7 +239,7 @@ class Attempt:
             self._settle(Outcome(relay.failure))
         elif self._deadline is None:
             outcome = Outcome(relay.failure)
-            self._deadline = self._deps.loop.call_later(END_OF_BODY_PATIENCE, self._settle, outcome)
+            self._deadline = self._deps.loop.call_later(END_OF_BODY_WAIT, self._settle, outcome)
 
     def _feed_whole(self, whole: WholeAnswer, data: bytes) -> None:
         if whole.is_passed_on:
@@ -271,11 +272,11 @@ class Attempt:
         if not self._done.done():
             self._done.set_result(outcome)
         try:
-            self._hang_up()
+            self._close_connection_and_relay()
         except Exception as error:  # noqa: BLE001 - `run` raises it.
             self._crash = self._crash or error
 
-    def _hang_up(self) -> None:
+    def _close_connection_and_relay(self) -> None:
         self._response.outbox.throttle_with(None)
         if self._deadline is not None:
             self._deadline.cancel()

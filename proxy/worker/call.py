@@ -24,7 +24,7 @@ class Call:
     @property
     def pool(self) -> Pool:
         """The backends that could serve it, as things stand now."""
-        return self.target.pool(begun_by=self.history.backend if self.response.has_begun else None)
+        return self.target.pool(begun_by=self.history.backend if self.response.has_output else None)
 
     @property
     def is_safe_to_repeat(self) -> bool:
@@ -32,7 +32,7 @@ class Call:
 
     @property
     def can_fall_back(self) -> bool:
-        return self.target.has_ready_fallback and not self.response.has_begun and self.is_safe_to_repeat
+        return self.target.has_ready_fallback and not self.response.has_output and self.is_safe_to_repeat
 
     def fit_backends(self) -> list[Backend]:
         """Those of its pool that may take it now."""

@@ -1,4 +1,4 @@
-"""The story of a request: admit, route, schedule, send, retry, answer, record."""
+"""The story of a request: admit, route, screen, schedule, plan, send, review, record."""
 
 import asyncio
 from dataclasses import dataclass
@@ -95,7 +95,7 @@ class Handler:
                     return outcome.answer
                 await self.retrier.check_resumable(call, stream)
         except ProxyError:
-            if call.response.has_begun:
+            if call.response.has_output:
                 stream.note_loss()
             raise
         finally:
@@ -114,7 +114,7 @@ class Handler:
                 await attempt.run()
         except asyncio.CancelledError:
             if attempt is not None:
-                self.retrier.note_hang_up(call, attempt)
+                self.retrier.note_client_left(call, attempt)
             raise
         finally:
             if trial is not None:
@@ -123,11 +123,11 @@ class Handler:
         return attempt
 
     async def _plan(self, call: Call, stream: Stream, backend: Backend) -> Relay | None:
-        """What to ask of this engine: the request itself, or the rest of its answer."""
+        """A relay that asks this engine for the answer, or for the rest of it. None if it cannot serve."""
         deaths, relay = backend.deaths, None
         try:
             if await self.router.may_send(call, backend):
-                relay = await stream.next_leg(backend, has_begun=call.response.has_begun)
+                relay = await stream.next_relay(backend, has_output=call.response.has_output)
         except NoReplyError as error:
             self.retrier.note_no_reply(call, backend, error)
             return None

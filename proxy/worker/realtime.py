@@ -157,7 +157,7 @@ class Realtime:
             await self._send(session.socket, update)
         with suppress(ConnectionError):  # From the answer to a ping.
             while (message := await client.receive()).type in _DATA:
-                data, is_first = message.data, not call.response.has_begun
+                data, is_first = message.data, not call.response.has_output
                 if name := _model_in_update(data):
                     if is_first:
                         await self.router.choose_model(call, name)
@@ -182,7 +182,7 @@ class Realtime:
                 if was_greeted:  # By the engine before this one.
                     was_greeted = False
                 elif not await self._send(client, message.data):
-                    call.response.outbox.cut(None if client.closed else "client_stalled")
+                    call.response.outbox.abort(None if client.closed else "client_stalled")
                     return
             if message.type is WSMsgType.CLOSE and message.data in _ORDERLY:
                 await _close(client, message.data)

@@ -25,7 +25,7 @@ from proxy.worker.scheduling.scheduler import Scheduler
 from proxy.worker.stream import Stream
 
 VALIDATION_TIME = 0.25  # A 400 this late did not come from the engine's checks: the request was running.
-DOUBT_PATIENCE = 30.0  # An engine that has aborted its work may be silent for seconds before it exits.
+TRUNCATION_WAIT = 30.0  # An engine that has aborted its work may be silent for seconds before it exits.
 FREE_RETRIES_WHEN_CROWDED = 16
 _LEFT = Failure(FailureKind.STALLED, "the client left")
 
@@ -51,14 +51,17 @@ class Retrier:
             await self._hear_sidecar(call, backend, failure.relayed)
         if failure and (death := await _death_behind(call, attempt, failure)):
             failure, answer = death, None
-        if stream.takes_blame(attempt.relay, backend, failure, answer.body if answer else None) or (
-            answer and answer.status > 400 and await self._router.belongs_elsewhere(call, backend, answer)
-        ):
+        is_misdirected = stream.adapt_if_own_mistake(
+            attempt.relay, backend, failure, answer.body if answer else None
+        )
+        if answer and answer.status > 400 and not is_misdirected:
+            is_misdirected = await self._router.reroute_if_misplaced(call, backend, answer)
+        if is_misdirected:  # Lifeline asked in the wrong way, or the wrong engine.
             call.history.withdraw_attempt()
         elif failure is None or failure.kind is FailureKind.REJECTED:
             self._accept(call, attempt)
             return attempt.outcome
-        elif failed := self._charge(call, attempt, failure):
+        elif failed := self._report_and_count(call, attempt, failure):
             stream.note_break(attempt.relay)
             await self._prepare_retry(call, stream, failed)
         elif attempt.sent_at is not None:
@@ -78,7 +81,7 @@ class Retrier:
             others.append(backend)  # It is held, and goes on at the new engine.
         if request.is_hop:
             return False
-        if call.response.has_begun:
+        if call.response.has_output:
             return any(map(stream.could_go_on_at, others))
         return request.intent.repeatable and bool(others or self._scheduler.prefers_fallback(call, [backend]))
 
@@ -88,13 +91,13 @@ class Retrier:
             backend.report(Failure(FailureKind.UNREACHABLE, f"a question {error}"))
         call.history.note_turned_away(backend)
 
-    def note_hang_up(self, call: Call, attempt: Attempt) -> None:
+    def note_client_left(self, call: Call, attempt: Attempt) -> None:
         if attempt.sent_at is not None:
-            self._poison.note_hang_up(call, attempt.failed_with(_LEFT), attempt.trial)
+            self._poison.note_client_left(call, attempt.failed_with(_LEFT), attempt.trial)
 
     def _accept(self, call: Call, attempt: Attempt) -> None:
         failure, answer = attempt.outcome
-        if failure is not None and not attempt.relay.is_in_doubt:
+        if failure is not None and not attempt.relay.may_be_truncated:
             call.response.note_error("client_error")
         elif answer is None or answer.status < 400:
             self._scheduler.note_success(attempt.slot)
@@ -103,7 +106,7 @@ class Retrier:
         if failure is not None:
             attempt.pass_on_failure()
 
-    def _charge(self, call: Call, attempt: Attempt, failure: Failure) -> FailedAttempt | None:
+    def _report_and_count(self, call: Call, attempt: Attempt, failure: Failure) -> FailedAttempt | None:
         """Tells those who keep count. None if the failure does not cost the request an attempt."""
         backend, history, kind = attempt.backend, call.history, failure.kind
         if blames_engine(failure) and backend.deaths == attempt.deaths_before:
@@ -117,7 +120,7 @@ class Retrier:
         if (
             may_be_crowding
             and call.request.intent.repeatable
-            and self._scheduler.limiter.explains_failure(backend, attempt.sent_at, attempt.slot.load)
+            and self._scheduler.limiter.lower_limit_if_crowded(backend, attempt.sent_at, attempt.slot.load)
         ):
             history.note_crowded_out()
             if history.crowded_out <= FREE_RETRIES_WHEN_CROWDED and not call.request.is_hop:
@@ -160,18 +163,22 @@ class Retrier:
 
 
 async def _death_behind(call: Call, attempt: Attempt, failure: Failure) -> Failure | None:
-    """A 400 is the client's own, and a doubtful answer whole, unless a probe shows the engine dead."""
-    backend, is_doubt = attempt.backend, attempt.relay.is_in_doubt
+    """Returns a death if probes show that one caused this 400, or truncated an answer that looked whole."""
+    backend, may_be_truncated = attempt.backend, attempt.relay.may_be_truncated
     if failure.kind is not FailureKind.REJECTED or call.request.route.task is None:
         return None
-    if not (backend.answers_canaries if is_doubt else backend.sidecar is None):  # A sidecar has asked.
+    if not (
+        backend.answers_canaries if may_be_truncated else backend.sidecar is None
+    ):  # A sidecar has asked.
         return None
     was_running = attempt.events > 0 or attempt.age > VALIDATION_TIME
-    patience = DOUBT_PATIENCE if is_doubt else VERDICT_WAIT
-    if await backend.rejection_was_death(failure, was_running=was_running, timeout=patience):
+    timeout = TRUNCATION_WAIT if may_be_truncated else VERDICT_WAIT
+    if await backend.rejection_was_death(failure, was_running=was_running, timeout=timeout):
         return Failure(FailureKind.DEAD, failure.detail, failure.claims_death)
     # Going to sleep aborts what runs.
-    return Failure(FailureKind.ABORTED, failure.detail) if is_doubt and backend.evidence.asleep else None
+    return (
+        Failure(FailureKind.ABORTED, failure.detail) if may_be_truncated and backend.evidence.asleep else None
+    )
 
 
 def _facts(call: Call, stream: Stream) -> RetryFacts:
@@ -193,7 +200,7 @@ def _facts(call: Call, stream: Stream) -> RetryFacts:
 
 
 def _why_not_resumable(call: Call, stream: Stream) -> str | None:
-    if not call.response.has_begun:
+    if not call.response.has_output:
         return None
     why = stream.why_it_cannot_go_on()
     if call.history.unfit and call.history.unfit.issuperset(call.pool.backends):

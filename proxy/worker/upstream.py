@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from time import monotonic
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 from urllib.parse import urlsplit
 
 from proxy.apis.http import CHUNK, RawHeaders, Request, ResponseParser
@@ -22,9 +22,13 @@ STALE_WINDOW = 5.0
 # By the length of a read that is one whole chunk: its first line, and where its body starts.
 _FRAMING = {len(line) + size + 2: (line, len(line)) for size in range(1, 4096) if (line := b"%x\r\n" % size)}
 
-# Nearly every read is one chunk with one token, and takes this way past the HTTP parser and the receiver.
-# The three convert the chunk's body or decline it with None, write the result, and note the time.
-Pipe = tuple[Callable[[bytes], bytes | None], Callable[[bytes], None], Callable[[float], None]]
+
+class Pipe(NamedTuple):
+    """Nearly every read is one chunk with one token, and goes this way past the HTTP parser and `on_body`."""
+
+    convert: Callable[[bytes], bytes | None]  # It declines a chunk's body with None.
+    write: Callable[[bytes], None]
+    note_time: Callable[[float], None]
 
 
 class Receiver(Protocol):

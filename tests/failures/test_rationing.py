@@ -142,7 +142,7 @@ class Held:
             self.fleet, ConcurrencyLimiter(self.fleet, None), Live(SETTINGS)
         )
         request = ClientRequest(make_mocked_request("POST", "/v1/completions"), RouteTable(), SETTINGS)
-        self.call = Call(request, Target(self.fleet, None), History(), SimpleNamespace(has_begun=False))
+        self.call = Call(request, Target(self.fleet, None), History(), SimpleNamespace(has_output=False))
 
     async def acquire(self):
         task = asyncio.create_task(self.scheduler.acquire(self.call))

@@ -17,7 +17,7 @@ PLACES = {
     "fast": "proxy.worker.stream.fast_route:FastRoute.take",
     "answer": "proxy.apis.codec:Codec.read_body",
     "end": "proxy.worker.stream.relay:Relay.end",
-    "record": "proxy.worker.stream.leg:RecordingLeg.record_fast_events",
+    "record": "proxy.worker.stream.leg:ResumableLeg.add_to_transcript",
     "unread": "proxy.link.lease:Lease.record_progress",
     "keep-alive": "proxy.worker.response.response:Response._keep_alive",
     "realtime": "proxy.worker.realtime:Realtime._carry_down",

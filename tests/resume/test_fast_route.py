@@ -154,7 +154,7 @@ def test_an_error_in_place_of_a_null_is_seen(path, mode):
 def test_a_continuation_takes_the_fast_route_under_the_first_id(path, body):
     followed = follow(path, body).feed(*words(path, range(10)))
     followed.spelled = followed.record.transcripts[0].read(TEXT)
-    assert followed.next_leg()["max_tokens"] == 30
+    assert followed.next_relay()["max_tokens"] == 30
     rest = words(path, range(10, 30), prompt=[5, 6, *range(10)])
     followed.feed(*(each.replace(b"c-%1", b"another") for each in rest))
     assert (followed.resumes, followed.wire.count(b'"c-%1"')) == ([("tokens", "ok")], 30)
@@ -166,7 +166,7 @@ def test_a_continuation_takes_the_fast_route_under_the_first_id(path, body):
 def test_a_replay_takes_the_fast_route_once_it_has_caught_up(path):
     followed = follow(path, {"temperature": 0}).feed(*words(path, range(10)))
     for length in 30, 40:
-        followed.next_leg()
+        followed.next_relay()
         followed.feed(*words(path, range(length)))
     assert followed.wire == b"".join(words(path, range(40)))
     assert followed.counts["fast"] == 9 + 19 + 9
@@ -174,7 +174,7 @@ def test_a_replay_takes_the_fast_route_once_it_has_caught_up(path):
 
 def test_events_that_a_replay_numbers_anew_are_parsed():
     followed = follow(RESPONSES, {"temperature": 0}).feed(*words(RESPONSES, range(2)))
-    followed.next_leg()
+    followed.next_relay()
     texts = [" w0 w1", " a", " b", " c"]
     followed.feed(*(event(RESPONSES, "content", text, None, number=n) for n, text in enumerate(texts)))
     assert re.findall(rb'"sequence_number":(\d+)', followed.wire) == [b"0", b"1", b"2", b"3", b"4"]

@@ -69,7 +69,7 @@ def test_its_stream_goes_on_from_the_cut():
     followed = begin().feed(*tell("first", range(4)), end("first", 1, 4, "badly"))
     assert (followed.relay.failure, followed.stream.why_it_cannot_go_on()) == (ABORTED, None)
 
-    assert followed.next_leg() == {"stream": True, "opening": "Once w0 w1 w2 w3", "words": 16}
+    assert followed.next_relay() == {"stream": True, "opening": "Once w0 w1 w2 w3", "words": 16}
     followed.feed(*tell("second", range(4, 10)), end("second", 5, 6))
 
     assert (followed.wire, followed.relay.is_complete, followed.resumes) == (WHOLE, True, [("text", "ok")])
@@ -78,14 +78,14 @@ def test_its_stream_goes_on_from_the_cut():
 
 def test_its_stream_is_replayed():
     followed = begin(temperature=0, in_one_go=True).feed(*tell("first", range(4)))
-    assert followed.next_leg()["opening"] == "Once"
+    assert followed.next_relay()["opening"] == "Once"
     followed.feed(*tell("second", range(10)), end("second", 1, 10))
     assert (followed.wire, followed.resumes) == (WHOLE, [("replay", "ok")])
 
 
 def test_a_replay_that_differs_never_reaches_the_client():
     followed = begin(temperature=0, in_one_go=True).feed(*tell("first", range(4)))
-    followed.next_leg()
+    followed.next_relay()
     followed.feed(*tell("second", [0, 1, 7, 8, 9]))
     assert followed.relay.mismatch
     assert followed.wire == b"".join(tell("first", range(4)))
@@ -94,7 +94,7 @@ def test_a_replay_that_differs_never_reaches_the_client():
 def test_its_tool_calls_are_withheld_and_so_is_what_could_not_be_resumed():
     followed = begin().feed(*tell("first", range(2)), *tell("first", range(2, 5), "do"))
     assert followed.wire == b"".join(tell("first", range(2)))
-    assert followed.next_leg()["words"] == 18
+    assert followed.next_relay()["words"] == 18
 
     followed = begin(Mode.HOLD, in_one_go=True).feed(*tell("first", range(10)))
     assert followed.wire == b""

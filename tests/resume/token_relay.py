@@ -69,9 +69,9 @@ class Followed:
         request = Request("POST", path.encode(), b"", body)
         self.stream = streams.follow(self, request, memory, lambda *told: self.resumes.append(told[:2]))
 
-    def next_leg(self):
+    def next_relay(self):
         """Returns the body of its request."""
-        self.relay = finish(self.stream.next_leg("backend", has_begun=bool(self.wire)))
+        self.relay = finish(self.stream.next_relay("backend", has_output=bool(self.wire)))
         if self._parses_all:
             self.relay.leg.open_fast_route = lambda *_: None
             self.relay.leg.take_prompt_ids = lambda event: event
@@ -120,7 +120,7 @@ class Followed:
 def follow(path, fields=None, **options):
     """With its first leg begun."""
     followed = Followed(path, fields, **options)
-    followed.next_leg()
+    followed.next_relay()
     return followed
 
 

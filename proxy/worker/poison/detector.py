@@ -61,7 +61,7 @@ class PoisonDetector:
             return self._last_strike(call) is None
         return self._last_strike(call) is trial.strike and await trial.begin(backend)
 
-    def note_hang_up(self, call: Call, failed: FailedAttempt, trial: Trial | None) -> None:
+    def note_client_left(self, call: Call, failed: FailedAttempt, trial: Trial | None) -> None:
         """A client that times out on a hung engine will take its request to the next one."""
         if (trial and not trial.has_passed) or failed.age - max(failed.outlived, 0) > SHORTEST_TIMEOUT:
             self.note_failure(call, failed, trial)
@@ -146,15 +146,15 @@ class PoisonDetector:
         suspect, death, settings = self._suspects[call.request.fingerprint], strike.death, self._live.settings
         longest = settings.hold.timeout
 
-        async def until(is_over: Callable[[], object], patience: float, *, to_be_sent: bool = False) -> bool:
+        async def until(is_over: Callable[[], object], timeout: float, *, to_be_sent: bool = False) -> bool:
             while self._last_strike(call) is strike:
                 fit, tick = call.fit_backends(), TICK * (1 + len(death.suspects) / 100)
                 if to_be_sent and (not fit or self._scheduler.prefers_fallback(call, fit)):
                     await self._scheduler.hold(call)
-                elif patience < 0 or is_over():
-                    return patience >= 0
+                elif timeout < 0 or is_over():
+                    return timeout >= 0
                 else:
-                    patience -= tick
+                    timeout -= tick
                     await asyncio.sleep(tick)
             return False
 
@@ -166,11 +166,11 @@ class PoisonDetector:
                 if have_run and suspect.is_guilty_beside(rivals):
                     raise self.quarantine(call)
         await until(lambda: not _spares_last_replica(call, strike), 0.8 * longest)
-        patience, strikes = settings.poison.max_wait - LOG_LAG, suspect.counted
+        timeout, strikes = settings.poison.max_wait - LOG_LAG, suspect.counted
         if len(strikes) > 1 and not may_be_chance(strikes, self._deaths.unexplained(call.pool.backends)):
-            patience = max(patience, longest)  # A death under a group would name nobody.
+            timeout = max(timeout, longest)  # A death under a group would name nobody.
         has_turn = await until(
-            lambda: death.take_turn(suspect, monotonic(), _is_on_its_way), patience, to_be_sent=True
+            lambda: death.take_turn(suspect, monotonic(), _is_on_its_way), timeout, to_be_sent=True
         )
         if not has_turn and self._last_strike(call) is strike:
             suspect.skip_turn()

@@ -31,8 +31,8 @@ class Trial:
         suspect.go_to(backend)
         now, is_hang = monotonic(), self.strike.manner is Manner.HUNG
         since, asked_at = now if is_hang else now - LOG_LAG, backend.evidence.canary_pending_since or now
-        patience = HANG_PROOF_WAIT if is_hang else asked_at + LOG_LAG - now
-        await backend.changed.until(lambda: backend.liveness_since(since), patience)
+        timeout = HANG_PROOF_WAIT if is_hang else asked_at + LOG_LAG - now
+        await backend.changed.until(lambda: backend.liveness_since(since), timeout)
         found = backend.liveness_since(since)
         self.engine_was_broken = found is Liveness.FAILING or (is_hang and found is None)
         return backend in call.fit_backends()

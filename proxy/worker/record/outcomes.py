@@ -16,7 +16,7 @@ LOST = frozenset(
 
 def result_of(call: Call, fate: Fate) -> Result:
     return Result(
-        fate, call.request.id, call.request.key_name, "mid_answer" if _has_begun(call) else "before_output"
+        fate, call.request.id, call.request.key_name, "mid_answer" if _has_output(call) else "before_output"
     )
 
 
@@ -29,7 +29,7 @@ def fate_of(call: Call) -> Fate | None:
     was_dropped = call.response.outcome == Code.SHUTTING_DOWN.label and (
         call.history.attempts or call.clock.was_held
     )
-    if _has_begun(call) or failures_of(call) or was_dropped or call.response.outcome in LOST:
+    if _has_output(call) or failures_of(call) or was_dropped or call.response.outcome in LOST:
         return Fate.LOST
     return Fate.REFUSED if call.response.outcome in REFUSED else None
 
@@ -39,5 +39,5 @@ def failures_of(call: Call) -> list[Encounter]:
     return [Encounter(failed.backend, failed.deaths_before, failed.at) for failed in deaths]
 
 
-def _has_begun(call: Call) -> bool:
-    return call.response.has_begun or call.response.status == HTTPStatus.SWITCHING_PROTOCOLS
+def _has_output(call: Call) -> bool:
+    return call.response.has_output or call.response.status == HTTPStatus.SWITCHING_PROTOCOLS

@@ -129,7 +129,7 @@ class Recorder:
     def resumed(self, call: Call, method: str, outcome: str, detail: str) -> None:
         self._resumes.labels(method, outcome).inc()
         extra: dict[str, Any] = {"detail": detail} if detail else {}
-        if outcome == "ok" and call.response.has_begun:  # It is told ahead of the new output.
+        if outcome == "ok" and call.response.has_output:  # It is told ahead of the new output.
             gap = monotonic() - call.response.outbox.wrote_at
             self._resume_gap.observe(gap)
             extra["gap_seconds"] = round(gap, 3)

@@ -1,4 +1,4 @@
-"""Writes an answer to a client at the client's pace, and cuts off one that does not read."""
+"""Writes an answer to a client at the client's pace, and drops one that does not read."""
 
 import asyncio
 import socket
@@ -26,7 +26,7 @@ class Outbox:
         self.is_behind = False
         self.last_write = b""  # Or the end of it.
         self.wrote_at = monotonic()
-        self.why_cut: str | None = None  # As an outcome, if it was Lifeline that gave up on the client.
+        self.why_aborted: str | None = None  # As an outcome, if it was Lifeline that gave up on the client.
         self._http = http
         self._memory = memory
         self._send_timeout = send_timeout
@@ -96,9 +96,9 @@ class Outbox:
             await await_sent(transport)
         return head
 
-    def cut(self, why: str | None = None) -> None:
+    def abort(self, why: str | None = None) -> None:
         """Breaks the connection, so that a partial answer cannot pass for a whole one."""
-        self.why_cut = self.why_cut or why
+        self.why_aborted = self.why_aborted or why
         self._pieces.clear()
         self._queued = 0
         if (transport := self._http.transport) is None:
@@ -112,7 +112,7 @@ class Outbox:
     def crash(self, error: Exception) -> None:
         """For a bug that the client cannot be told of."""
         self._loop.call_exception_handler({"message": "writing failed", "exception": error})
-        self.cut(Code.INTERNAL_ERROR.label)
+        self.abort(Code.INTERNAL_ERROR.label)
 
     def close(self) -> None:
         for pending in (self._reader_check, self._writer):
@@ -138,7 +138,7 @@ class Outbox:
                 self._set_behind(False)
             self._direct = None if self._http.method == "HEAD" else self._http.transport
         except ConnectionError:
-            self.cut()
+            self.abort()
         except Exception as error:  # noqa: BLE001 - nothing else would end the request.
             self.crash(error)
         finally:
@@ -176,7 +176,7 @@ class Outbox:
                 return
             # A transport that has output left reports a hang-up only once that is sent.
             if transport.is_closing() and not self._is_finishing:
-                self.cut()
+                self.abort()
             elif (unread := self._queued + unread_bytes(transport)) != unread_before:
                 if unread_before is not None:
                     self._memory.set_behind(True)
@@ -184,6 +184,6 @@ class Outbox:
             elif monotonic() - read_at < self._send_timeout:
                 self._watch_reader(read_at, unread)
             else:
-                self.cut("client_stalled")
+                self.abort("client_stalled")
         except Exception as error:  # noqa: BLE001 - the wait would have no deadline.
             self.crash(error)

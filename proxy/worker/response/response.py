@@ -53,7 +53,7 @@ class Response:
         self._interruption: Exception | None = None
 
     @property
-    def has_begun(self) -> bool:
+    def has_output(self) -> bool:
         """Whether the client has some of the model's output. Keep-alives are none."""
         return self.first_output_at is not None
 
@@ -64,7 +64,7 @@ class Response:
 
     @property
     def outcome(self) -> str:
-        if known := self.outbox.why_cut or self._error:
+        if known := self.outbox.why_aborted or self._error:
             return known
         # SDKs hang up as soon as they read the last event.
         return "client_closed" if not self.is_complete else "ok" if self.status < 400 else "client_error"
@@ -144,7 +144,7 @@ class Response:
         elif self._carries_events:
             self._write_error_event(status, fields)
         else:
-            self._cut_unless_closed()
+            self._abort_unless_closed()
 
     async def finish(self) -> web.StreamResponse:
         self.memory.set_kept(0)
@@ -162,7 +162,7 @@ class Response:
         self.outbox.close()
         self.memory.close()
         if not self._is_finished and self.status:
-            self._cut_unless_closed()
+            self._abort_unless_closed()
 
     async def produce(self, work: Awaitable[Answer | None]) -> None:
         """Completes it with the answer of `work`. Meanwhile `interrupt` raises its error here."""
@@ -207,14 +207,14 @@ class Response:
             head.force_close()
         self.outbox.set_head(head)
 
-    def _cut_unless_closed(self) -> None:
+    def _abort_unless_closed(self) -> None:
         head = self.outbox.head
         if not (isinstance(head, web.WebSocketResponse) and head.closed):
-            self.outbox.cut()
+            self.outbox.abort()
 
     def _on_out_of_memory(self) -> None:
         if self.outbox.is_behind or self._task is None:
-            self.outbox.cut("client_stalled" if self.outbox.is_behind else Code.OVERLOADED.label)
+            self.outbox.abort("client_stalled" if self.outbox.is_behind else Code.OVERLOADED.label)
         else:
             message = "Lifeline holds as many bytes of answers as it may (limits.max_total_answers)."
             is_safe_to_repeat = self._request.intent.repeatable or not self._history.attempts

@@ -91,7 +91,7 @@ class Router:
             others = [
                 each for each in call.pool.backends if each is not backend and each not in call.history.unfit
             ]
-            if call.response.has_begun or await directory.any_has_root(others, root, authorization):
+            if call.response.has_output or await directory.any_has_root(others, root, authorization):
                 return False
             raise no_such_route()
         if request.borrows_keys or request.is_preflight or not request.route.is_left_open:
@@ -104,7 +104,7 @@ class Router:
         message = "This route needs the engine's API key. Send it as `Authorization: Bearer KEY`."
         raise ProxyError(Code.UNAUTHORIZED, message)
 
-    async def belongs_elsewhere(self, call: Call, backend: Backend, answer: Answer) -> bool:
+    async def reroute_if_misplaced(self, call: Call, backend: Backend, answer: Answer) -> bool:
         """Whether a refusal only means that the request belongs elsewhere. May raise a better error."""
         if answer.status == 401:
             return self._tries_another_key(call, backend)

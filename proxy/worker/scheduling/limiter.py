@@ -65,7 +65,7 @@ class ConcurrencyLimiter:
             raised = room.limit + math.ceil(room.limit / 10)
             self._set_limit(backend, raised if raised <= 2 * room.crowd else math.inf)
 
-    def explains_failure(self, backend: Backend, sent_at: float, load: int) -> bool:
+    def lower_limit_if_crowded(self, backend: Backend, sent_at: float, load: int) -> bool:
         """Whether a live engine failed a request for want of descriptors. If so, it gets fewer."""
         room, found = self._rooms[backend], backend.diagnosis
         if found is None or not is_out_of_descriptors(backend):

@@ -6,7 +6,7 @@ import asyncio
 STREAM_TURN, ANSWER_TURN = 10.0, 0.1
 
 
-class Permit:
+class RescuePermit:
     def __init__(self, permits: asyncio.Semaphore, turn: float) -> None:
         self._permits: asyncio.Semaphore | None = permits
         self._timer = asyncio.get_running_loop().call_later(turn, self.release)
@@ -24,6 +24,6 @@ class Pacer:
     def __init__(self, concurrent: int) -> None:
         self._permits = asyncio.Semaphore(concurrent)
 
-    async def acquire(self, *, stream: bool) -> Permit:
+    async def acquire(self, *, stream: bool) -> RescuePermit:
         await self._permits.acquire()
-        return Permit(self._permits, STREAM_TURN if stream else ANSWER_TURN)
+        return RescuePermit(self._permits, STREAM_TURN if stream else ANSWER_TURN)

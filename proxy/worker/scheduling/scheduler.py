@@ -19,7 +19,7 @@ from proxy.worker.errors import nowhere_to_go
 from proxy.worker.history import FailedAttempt
 from proxy.worker.scheduling.limiter import ConcurrencyLimiter
 from proxy.worker.scheduling.outliers import OutlierDetector
-from proxy.worker.scheduling.pacer import Pacer, Permit
+from proxy.worker.scheduling.pacer import Pacer, RescuePermit
 from proxy.worker.scheduling.queue import Queue
 
 PAUSE_AFTER_REFUSAL = 0.05
@@ -31,7 +31,7 @@ class Slot:
 
     backend: Backend
     load: int  # Of the backend, with this request.
-    permit: Permit | None = None  # Only a rescued request needs one.
+    permit: RescuePermit | None = None  # Only a rescued request needs one.
 
     def note_progress(self) -> None:
         if self.permit is not None:
@@ -113,7 +113,7 @@ class Scheduler:
         call.clock.end_queuing(monotonic())
         return backend
 
-    async def _pace_rescue(self, call: Call, backend: Backend) -> Permit | None:
+    async def _pace_rescue(self, call: Call, backend: Backend) -> RescuePermit | None:
         """Without a permit, the request's room on the backend is freed again."""
         permit = None
         try:

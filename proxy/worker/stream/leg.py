@@ -16,7 +16,7 @@ from proxy.worker.stream.withheld import WithheldEvents
 MAX_TEXTLESS = 32  # Some streams never hold text, only ids or log-probabilities.
 MAX_FAST_TOKENS = 512  # In a row. Then they are recorded.
 _FAST_BYTES = MAX_FAST_TOKENS * 256  # What they may hold meanwhile.
-_CUT_CALL = Failure(FailureKind.REJECTED, "a tool call ends inside its arguments")
+_TRUNCATED_CALL = Failure(FailureKind.REJECTED, "a tool call ends inside its arguments")
 
 
 class Leg:
@@ -31,7 +31,9 @@ class Leg:
         self.has_output = False
         self.fast_room = MAX_FAST_TOKENS  # How many tokens may pass unparsed, in events like the latest.
         self.ending: bytes | None = None  # Set when Lifeline ends the answer ahead of the engine.
-        self.doubt: Failure | None = None  # The answer claims to be whole, but may be cut short.
+        self.possible_truncation: Failure | None = (
+            None  # The answer claims to be whole, but may be cut short.
+        )
 
     @property
     def memory(self) -> int:
@@ -61,11 +63,11 @@ class Leg:
         keys = self.codec.token_keys + self.codec.unrecorded_keys
         return FastRoute.learn(event, event, keys, self.fast_room, counts)
 
-    def record_fast_events(self, fast: FastRoute) -> None:
+    def add_to_transcript(self, fast: FastRoute) -> None:
         """The client has got them."""
 
 
-class RecordingLeg(Leg):
+class ResumableLeg(Leg):
     """Records what it sends. Events wait until one brings text, so that a cut falls where text ends."""
 
     def __init__(
@@ -80,7 +82,7 @@ class RecordingLeg(Leg):
         self.method = method
         self._splicer = splicer
         self._record = splicer.record
-        self._request = request = splicer.leg.request
+        self._request = request = splicer.context.request
         self._mode = mode
         self._on_first_output = on_first_output
         self._latest_sent = b""
@@ -90,7 +92,7 @@ class RecordingLeg(Leg):
         self._withholds_to_the_end = False
         # Some parsers show nothing until a call is whole.
         self._max_textless = math.inf if request.offers_tools and self._withholds_calls else MAX_TEXTLESS
-        has_ids = splicer.leg.engine.returns_ids and splicer.writers[0].follows_all_ids
+        has_ids = splicer.context.engine.returns_ids and splicer.writers[0].follows_all_ids
         self._waits_out_spaces = request.may_lose_spaces(has_ids=has_ids)
 
     @property
@@ -103,7 +105,7 @@ class RecordingLeg(Leg):
         return self._splicer.has_uncommitted_text
 
     def take_prompt_ids(self, event: bytes) -> bytes:
-        if self.method is None and self._splicer.leg.added.ids and not self._record.knows_prompt:
+        if self.method is None and self._splicer.context.added.ids and not self._record.knows_prompt:
             event, ids = self._splicer.codec.take_prompt_ids(event)
             self._record.note_prompt(ids)
         return event
@@ -120,7 +122,7 @@ class RecordingLeg(Leg):
             self._textless += bool(event)
         elif is_end:
             raise MismatchError("the new answer ends before what the client has")
-        if not (self.doubt is None if is_end else self._may_release()):
+        if not (self.possible_truncation is None if is_end else self._may_release()):
             self.withheld.add(event)
             return b""
         if self._is_due:
@@ -139,7 +141,7 @@ class RecordingLeg(Leg):
         has_ids = bool(self._splicer.latest.deltas[0].token_ids)
         return fast if fast and fast.can_be_merged(has_ids=has_ids) else None
 
-    def record_fast_events(self, fast: FastRoute) -> None:
+    def add_to_transcript(self, fast: FastRoute) -> None:
         try:
             self._splicer.add_merged(fast.merge(), fast.events)
         except UNKNOWN_FORM:  # Such as text that is not UTF-8.
@@ -153,7 +155,10 @@ class RecordingLeg(Leg):
         except UNKNOWN_FORM:
             self._lose_track()
             return event
-        self.ending, self.doubt = splicer.ending, splicer.latest.doubt or self.doubt
+        self.ending, self.possible_truncation = (
+            splicer.ending,
+            splicer.latest.possible_truncation or self.possible_truncation,
+        )
         for delta in splicer.latest.deltas:
             self._decide_on(delta)
         return edited
@@ -170,8 +175,8 @@ class RecordingLeg(Leg):
             # No request can ask for zero tokens, so until the end a death rewinds to before the last one.
             self._withholds_to_the_end = True
         ends_calls = delta.finish == TOOL_CALLS and self._withholds_calls and not self._record.why_lost
-        if ends_calls and writers[delta.choice].has_cut_call():
-            self.doubt = _CUT_CALL  # Release 0.20 reports an abort this way.
+        if ends_calls and writers[delta.choice].has_truncated_call():
+            self.possible_truncation = _TRUNCATED_CALL  # Release 0.20 reports an abort this way.
 
     def _may_release(self) -> bool:
         if self._record.why_lost is not None:
@@ -182,7 +187,9 @@ class RecordingLeg(Leg):
             return False
         if self._mode is Mode.HOLD:
             delivered = self._record.delivered(self._splicer.writers[0].draft)
-            self._withholds_to_the_end = not safe_methods(self._request, delivered, self._splicer.leg.engine)
+            self._withholds_to_the_end = not safe_methods(
+                self._request, delivered, self._splicer.context.engine
+            )
         return not self._withholds_to_the_end
 
     def _find_fast_room(self) -> int:

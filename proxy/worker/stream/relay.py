@@ -45,9 +45,9 @@ class Relay:
         return self.leg.has_output
 
     @property
-    def is_in_doubt(self) -> bool:
-        """Whether `failure` is only a doubt: the answer claims to be whole, but may be cut short."""
-        return self.failure is not None and self.failure is self.leg.doubt
+    def may_be_truncated(self) -> bool:
+        """Whether `failure` is only a suspicion: the answer claims to be whole, but may be cut short."""
+        return self.failure is not None and self.failure is self.leg.possible_truncation
 
     @property
     def kept(self) -> int:
@@ -139,7 +139,7 @@ class Relay:
             self.is_complete = True
             return ready + leg.release() + leg.ending
         if meaning is Meaning.END:
-            self.failure, self.is_complete = leg.doubt, leg.doubt is None
+            self.failure, self.is_complete = leg.possible_truncation, leg.possible_truncation is None
         elif leg.fast_room > 0 and document is not None and meaning is Meaning.OUTPUT:
             self._open_fast_route(event)
         return ready
@@ -153,4 +153,4 @@ class Relay:
         fast, self.fast = self.fast, None
         if fast is not None and fast.events:
             self._events, self._misses = self._events + fast.events, 0
-            self.leg.record_fast_events(fast)
+            self.leg.add_to_transcript(fast)

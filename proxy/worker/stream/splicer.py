@@ -20,12 +20,12 @@ class Splicer:
         self,
         codec: ResumableCodec,
         record: ResumeRecord,
-        leg: LegContext,
+        context: LegContext,
         rewriter: ContinuationRewriter | None,
     ) -> None:
         self.codec = codec
         self.record = record
-        self.leg = leg
+        self.context = context
         cut = rewriter.cut if rewriter else None
         self.writers = {choice: TranscriptWriter(each, cut) for choice, each in record.transcripts.items()}
         self.behind = {choice for choice, writer in self.writers.items() if writer.is_behind}
@@ -48,7 +48,9 @@ class Splicer:
         """What the client is to get for an event. Raises MismatchError and UNKNOWN_FORM."""
         if not self._splice(document):
             return b""
-        if not (self.leg.is_resumed or (self.leg.added.fields and self.codec.shows_added_fields(data))):
+        if not (
+            self.context.is_resumed or (self.context.added.fields and self.codec.shows_added_fields(data))
+        ):
             return event
         edited = msgspec.json.encode(document)
         before, found, after = event.partition(data)
@@ -64,30 +66,30 @@ class Splicer:
         for writer in self._uncommitted:
             writer.commit(keeps_text=self.record.why_lost is None)
         self._uncommitted.clear()
-        self.record.note_sent(self.size, self._events, self.leg.notes)
+        self.record.note_sent(self.size, self._events, self.context.notes)
 
     def _splice(self, document: Document) -> bool:
         """Edits the document in place. Returns whether the client is to get it."""
-        codec, record, leg, rewriter = self.codec, self.record, self.leg, self._rewriter
+        codec, record, context, rewriter = self.codec, self.record, self.context, self._rewriter
         event = self.latest = rewriter.decode(codec, document) if rewriter else codec.decode(document)
         if event.model != record.model and event.model is not None:
-            if leg.is_resumed:
+            if context.is_resumed:
                 raise MismatchError("the engine serves another model", engine_refused=True)
             record.note_model(event.model)
-        if not rewriter and event.deltas and leg.request.has_one_choice and not record.knows_prompt:
+        if not rewriter and event.deltas and context.request.has_one_choice and not record.knows_prompt:
             ids = msgspec.json.encode(event.prompt_ids) if event.prompt_ids else None
             record.note_prompt(ids, event.usage.prompt if event.usage else None)
-        is_new = not (event.deltas and leg.is_resumed)
+        is_new = not (event.deltas and context.is_resumed)
         for delta in event.deltas:
             self._add(delta, event)
-            is_new = is_new or delta.has_news(shows_ids=not leg.added.ids)
+            is_new = is_new or delta.has_news(shows_ids=not context.added.ids)
         if rewriter:
             draft = self.writers[0].draft
             rewriter.add_up_usage(event, draft)
             if rewriter.has_found_stop:
-                self.ending = codec.encode_end(rewriter.final_usage(draft), document, leg)
+                self.ending = codec.encode_end(rewriter.final_usage(draft), document, context)
         event.number = self._events
-        is_sent = codec.encode(event, document, leg) and is_new
+        is_sent = codec.encode(event, document, context) and is_new
         self._events += is_sent
         return is_sent
 

@@ -22,7 +22,7 @@ from proxy.runtime.metrics import Metrics
 from proxy.runtime.yielding import yield_if_large
 from proxy.worker.features import FeatureCache
 from proxy.worker.stream.continuation import Continuation, ContinuationBuilder
-from proxy.worker.stream.leg import Leg, RecordingLeg
+from proxy.worker.stream.leg import Leg, ResumableLeg
 from proxy.worker.stream.methods import Method, Mode, safe_methods
 from proxy.worker.stream.record import ResumeRecord
 from proxy.worker.stream.relay import Relay
@@ -105,11 +105,11 @@ class Stream:
     def could_go_on_at(self, backend: Backend) -> bool:
         return False
 
-    async def next_leg(self, backend: Backend, *, has_begun: bool) -> Relay | None:
+    async def next_relay(self, backend: Backend, *, has_output: bool) -> Relay | None:
         """None if this backend has no safe way to go on. Raises NoReplyError."""
         return self._new_relay()
 
-    def takes_blame(
+    def adapt_if_own_mistake(
         self, relay: Relay, backend: Backend, failure: Failure | None, body: bytes | None
     ) -> bool:
         """Whether Lifeline's own request was at fault. `body` is that of an answer that was no stream."""
@@ -166,11 +166,11 @@ class _ResumableStream(Stream):
         engine = self._streams.features.known(backend) or _UNKNOWN_ENGINE
         return self.why_it_cannot_go_on() is None and bool(self._methods(engine, backend))
 
-    async def next_leg(self, backend: Backend, *, has_begun: bool) -> Relay | None:
+    async def next_relay(self, backend: Backend, *, has_output: bool) -> Relay | None:
         self._legs += 1
-        return await (self._resume(backend) if has_begun else self._begin(backend))
+        return await (self._resume(backend) if has_output else self._begin(backend))
 
-    def takes_blame(
+    def adapt_if_own_mistake(
         self, relay: Relay, backend: Backend, failure: Failure | None, body: bytes | None
     ) -> bool:
         is_refusal = failure.kind is FailureKind.REJECTED if failure else body is not None
@@ -232,7 +232,7 @@ class _ResumableStream(Stream):
 
         context = LegContext(parsed, engine, added, record.notes.copy(), method is not None, rest is not None)
         splicer = Splicer(self._codec, record, context, rest.rewriter if rest else None)
-        leg = RecordingLeg(splicer, build_request, self._mode, method, self._on_first_output)
+        leg = ResumableLeg(splicer, build_request, self._mode, method, self._on_first_output)
         return self._streams.relay(leg, self._memory)
 
     @property

@@ -118,7 +118,7 @@ class TranscriptWriter:
             size += self._append(_FINISH, data)
         return size
 
-    def has_cut_call(self) -> bool:
+    def has_truncated_call(self) -> bool:
         try:
             for channel, data in self.draft.channels.items():
                 if channel[0] is Kind.CALL_ARGUMENTS:
