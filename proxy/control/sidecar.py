@@ -124,7 +124,7 @@ class Sidecar:
         """From a sidecar that ran here before."""
         backend, run = self._replica.backend, self._run
         if self._driver.is_condemned and backend.state is State.STARTING:
-            backend.move(State.RESTARTING, "it was condemned before this sidecar started")
+            backend.change_state(State.RESTARTING, "it was condemned before this sidecar started")
         elif run.is_alive and self._served == run.boot:
             backend.evidence.record_earlier_service()
 

@@ -157,7 +157,7 @@ class Backend(ABC):
             self.request_probes(canary=True)
         return found
 
-    async def await_verdict(self) -> None:
+    async def wait_while_suspect(self) -> None:
         await self.changed.until(
             lambda: self.state is not State.SUSPECT or is_settled(self.evidence), VERDICT_WAIT
         )

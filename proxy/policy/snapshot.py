@@ -10,7 +10,7 @@ from proxy.diagnose.diagnosis import Diagnosis
 from proxy.policy.evidence import NEVER, Evidence, Health
 from proxy.policy.health import Verdict, is_likely_dead, outage_start
 from proxy.policy.sidecar import is_brought_back
-from proxy.policy.state import DOWN, UP, State, check_move
+from proxy.policy.state import DOWN, UP, State, check_transition
 
 
 class Drain(StrEnum):
@@ -61,9 +61,9 @@ class Snapshot:
 
 
 def after_verdict(backend: Snapshot, verdict: Verdict, evidence: Evidence, now: float) -> Snapshot:
-    """Raises IllegalMoveError."""
+    """Raises IllegalTransitionError."""
     old, new = backend.state, verdict.state
-    check_move(old, new)
+    check_transition(old, new)
     moved = replace(backend, state=new, reason=verdict.reason)
     if new is State.READY:
         serving_since = backend.serving_since if old is State.SUSPECT else now

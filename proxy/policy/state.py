@@ -1,4 +1,4 @@
-"""A backend's states and the moves between them."""
+"""A backend's states and the transitions between them."""
 
 from enum import StrEnum
 
@@ -19,7 +19,7 @@ UP = frozenset({State.READY, State.SUSPECT, State.SLEEPING})
 # The engine has died, and no new one is known to be starting.
 DOWN = frozenset({State.DEAD, State.RESTARTING, State.FAILED})
 
-MOVES = {
+TRANSITIONS = {
     State.STARTING: {State.READY, State.DEAD, State.RESTARTING, State.FAILED, State.DRAINING},
     State.READY: {State.SUSPECT, State.SLEEPING, State.DEAD, State.RESTARTING, State.DRAINING},
     State.SUSPECT: {State.READY, State.SLEEPING, State.DEAD, State.RESTARTING, State.DRAINING},
@@ -31,10 +31,10 @@ MOVES = {
 }
 
 
-class IllegalMoveError(Exception):
+class IllegalTransitionError(Exception):
     pass
 
 
-def check_move(old: State, new: State) -> None:
-    if new not in MOVES[old]:
-        raise IllegalMoveError(f"a backend cannot go from {old} to {new}")
+def check_transition(old: State, new: State) -> None:
+    if new not in TRANSITIONS[old]:
+        raise IllegalTransitionError(f"a backend cannot go from {old} to {new}")

@@ -228,7 +228,7 @@ async def _explain(call: Call, session: _Session) -> ProxyError:
     if backend.deaths == session.deaths_before:
         backend.report(failure)
     call.note_failure(FailedAttempt(backend, failure, session.deaths_before))
-    await backend.await_verdict()
+    await backend.wait_while_suspect()
     return after_failure(call, "A realtime session cannot move.")
 
 

@@ -140,13 +140,13 @@ class Retrier:
             await _give_up(call, "The retry budget is spent.")
         self._recorder.retried(call, failed)
         if call.history.attempts >= 2:
-            await failed.backend.await_verdict()
+            await failed.backend.wait_while_suspect()
 
     async def _may_afford(self, failed: FailedAttempt) -> bool:
         if self._budget.withdraw(monotonic()):
             return True
         # An opaque 500 may be a death, or a want of descriptors. A rescue from those is free.
-        await failed.backend.await_verdict()
+        await failed.backend.wait_while_suspect()
         await asyncio.sleep(0 if failed.engine_died else failed.at + LOG_LAG - monotonic())
         return failed.engine_died or is_out_of_descriptors(failed.backend)
 
@@ -212,5 +212,5 @@ async def _give_up(call: Call, reason: str) -> NoReturn:
     # The verdict makes for a better message. Another Lifeline would rather know at once, unless this
     # is its only way to learn of a death: /health stays good while one of several engines serves.
     if not call.request.is_hop or len(call.pool.backends) > 1:
-        await call.history.failures[-1].backend.await_verdict()
+        await call.history.failures[-1].backend.wait_while_suspect()
     raise after_failure(call, reason)

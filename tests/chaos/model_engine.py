@@ -66,14 +66,14 @@ class ModelEngine(Driver):
         await self._changed.until(lambda: self.is_child and self.condition is Condition.GONE, None)
         return Exit("it exited with code 1", 1)
 
-    async def _clear(self, order):
+    async def _stop_old_engine(self, order):
         if self.is_child:
             await self._kill()
 
     async def _restart(self, order):
         start = self.next_start
         self.on_start()
-        await self._clear(order)
+        await self._stop_old_engine(order)
         if start is Start.CALL_FAILS:
             raise DriverError("it is out of order")
         if start is Start.HOPELESS:

@@ -17,7 +17,7 @@ from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.monitor import Monitor
 from proxy.control.supervise.permits import KillPermits
 from proxy.control.supervise.supervisor import Supervisor
-from proxy.policy.state import DOWN, MOVES, State
+from proxy.policy.state import DOWN, TRANSITIONS, State
 from tests.chaos.model_engine import DEATH, Condition, ModelClient, ModelEngine, ModelRequest, Start
 from tests.chaos.virtual_time import VirtualLoop
 
@@ -36,7 +36,7 @@ class Quiet:
     def __getattr__(self, name):
         return lambda *args, **fields: self
 
-    async def before_kill(self, pid):
+    async def settle_and_save(self, pid):
         await asyncio.sleep(0.3)
 
 
@@ -67,7 +67,9 @@ class Replica:
         if change.backend is not self.backend:
             return
         now, new = self.world.loop.time(), change.new
-        self.expect(change.old is self.state and new in MOVES[self.state], "each move is legal and announced")
+        self.expect(
+            change.old is self.state and new in TRANSITIONS[self.state], "each move is legal and announced"
+        )
         self.state = new
         if new is State.DEAD:
             self.expect(self.is_harmed, "a healthy engine is never called dead")

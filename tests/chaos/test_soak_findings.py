@@ -77,12 +77,12 @@ def test_the_end_of_an_engines_output_closes_no_other_descriptor():
 async def test_a_doubt_is_settled_by_sleep_although_a_canary_waits_inside_the_engine():
     """After the waking, that canary would finish and vouch for an answer that the sleep had aborted."""
     backend = ManagedFleet().add("engine", "http://engine")
-    backend.move(State.READY, "it serves")
+    backend.change_state(State.READY, "it serves")
     doubt = Failure(FailureKind.REJECTED, "an aborted response marked as completed")
     asking = asyncio.create_task(backend.rejection_was_death(doubt, was_running=True, timeout=60))
     await backend.needs_look.wait()
     await asyncio.sleep(0)
-    backend.move(State.SLEEPING, "its metrics say so")
+    backend.change_state(State.SLEEPING, "its metrics say so")
     assert not await asyncio.wait_for(asking, 5)
 
 

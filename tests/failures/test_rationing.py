@@ -161,14 +161,14 @@ async def test_a_request_that_was_refused_is_served_after_a_restart_longer_than_
     held.call.history.note_turned_away(held.backend)
     task = await held.acquire()
     held.now = 60
-    held.backend.move(State.READY, "up")
+    held.backend.change_state(State.READY, "up")
     assert (await task).backend is held.backend
 
 
 async def test_a_busy_backend_gets_no_request_until_its_moment_has_passed(held):
     busy, other = held.backend, held.fleet.add("other", "")
     for backend in (busy, other):
-        backend.move(State.READY, "up")
+        backend.change_state(State.READY, "up")
     held.scheduler.note_failure(FailedAttempt(busy, Failure(BUSY, ""), 0, at=0))
 
     for held.now, expected in [(0.9, {other}), (1.1, {busy, other})]:
@@ -181,9 +181,9 @@ async def test_a_busy_backend_gets_no_request_until_its_moment_has_passed(held):
 async def test_a_hold_ends_in_an_error_when_its_grace_does(held):
     task = await held.acquire()
     held.now = 60
-    held.backend.move(State.READY, "up")
+    held.backend.change_state(State.READY, "up")
     await task
-    held.backend.move(State.SLEEPING, "paused")
+    held.backend.change_state(State.SLEEPING, "paused")
     held.now = 69
     task = await held.acquire()
     assert not task.done()

@@ -29,7 +29,7 @@ def sidecar(state):
 async def test_a_snapshot_is_replaced_and_cannot_be_written():
     engine = ManagedFleet().add("gpu", "http://gpu")
     before = engine.snapshot
-    engine.move(State.READY, "it serves")
+    engine.change_state(State.READY, "it serves")
     engine.drain(Drain.OPERATOR, 0)
     assert (before.state, before.drains, engine.state) == (State.STARTING, {}, State.READY)
     with pytest.raises(FrozenInstanceError):
@@ -41,9 +41,9 @@ async def test_a_snapshot_is_replaced_and_cannot_be_written():
 
 async def test_a_lease_counts_only_for_the_run_that_it_began_in():
     engine = ManagedFleet().add("gpu", "http://gpu")
-    engine.move(State.READY, "it serves")
+    engine.change_state(State.READY, "it serves")
     first, lease = engine.evidence, Lease(engine, request := Mock(), Task.GENERATE)
-    engine.move(State.DEAD, "it exited")
+    engine.change_state(State.DEAD, "it exited")
     request.evict.assert_called_once()
     lease.record_progress()
     assert (first.progress_at > NEVER, first.traffic.answering, engine.leases) == (True, 1, {lease})

@@ -5,7 +5,7 @@ import pytest
 from proxy.engine.metrics import EngineStats
 from proxy.policy.evidence import Canary, Health
 from proxy.policy.health import has_slept_too_long, judge, last_progress_of_stall
-from proxy.policy.state import IllegalMoveError, State, check_move
+from proxy.policy.state import IllegalTransitionError, State, check_transition
 from tests.fleet.world import METRICS, SETTINGS, Run, canary, health, serving, state_at
 
 STARTING, READY, SUSPECT, DEAD = State.STARTING, State.READY, State.SUSPECT, State.DEAD
@@ -213,5 +213,5 @@ def test_after_a_death_that_health_missed_only_a_canary_proves_a_return():
 
 
 def test_an_illegal_move_raises():
-    with pytest.raises(IllegalMoveError):
-        check_move(READY, State.FAILED)
+    with pytest.raises(IllegalTransitionError):
+        check_transition(READY, State.FAILED)

@@ -22,7 +22,7 @@ class Scene:
         self.recorder = IncidentRecorder(settings, self.fleet, self.logs, http)
         self.backend = self.fleet.add("gpu-0", "", supervised=True)
         self.tracker = self.recorder.track(self.backend)
-        self.backend.move(State.READY, "/health answers")
+        self.backend.change_state(State.READY, "/health answers")
 
     def log(self, *lines):
         for line in lines:
@@ -38,7 +38,7 @@ class Scene:
 
     def move(self, *states, reason="a test", hung=False):
         for state in states:
-            self.backend.move(State(state), reason, hung=hung)
+            self.backend.change_state(State(state), reason, hung=hung)
 
     async def saved(self):
         await self.recorder.archive.flush()

@@ -79,7 +79,7 @@ async def test_a_sigterm_that_cuts_requests_is_known_by_the_line_before_their_er
 
 async def test_the_incident_is_on_disk_before_the_kill_whose_effects_change_nothing(scene):
     scene.move("dead", reason="/health answered 503")
-    await scene.tracker.before_kill(None)
+    await scene.tracker.settle_and_save(None)
     [before] = scene.on_disk()
     scene.crash("KeyboardInterrupt: terminated")
     scene.tracker.note("killed the tree")
@@ -149,7 +149,7 @@ async def test_a_request_counts_once_for_the_death_that_it_met_whenever_it_ends(
 async def test_a_request_that_meets_two_outages_is_in_one_incident(scene, ends_early):
     backends = [scene.backend, scene.fleet.add("gpu-1", "", supervised=True)]
     scene.recorder.track(backends[1])
-    backends[1].move(State.READY, "/health answers")
+    backends[1].change_state(State.READY, "/health answers")
     met = [encounter(scene, backend=backend) for backend in backends]
 
     def end_requests():
@@ -158,11 +158,11 @@ async def test_a_request_that_meets_two_outages_is_in_one_incident(scene, ends_e
             scene.recorder.count_wait(result, backends, monotonic())
 
     for backend in backends:
-        backend.move(State.SUSPECT, "a test")
+        backend.change_state(State.SUSPECT, "a test")
     if ends_early:
         end_requests()
     for backend in backends:
-        backend.move(State.DEAD, "a test")
+        backend.change_state(State.DEAD, "a test")
     if not ends_early:
         end_requests()
 
@@ -234,7 +234,7 @@ async def test_a_hung_childs_stacks_are_dumped_within_bounds(scene, tmp_path, mo
     )
     try:
         scene.move("dead", reason="no progress for 120s", hung=True)
-        await scene.tracker.before_kill(child.pid)
+        await scene.tracker.settle_and_save(child.pid)
     finally:
         await child.communicate(b"\n")
 

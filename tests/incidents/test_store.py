@@ -108,7 +108,7 @@ async def test_a_full_disk_is_reported_once_and_the_incident_is_saved_when_there
         with monkeypatch.context() as full:
             full.setattr(os, "fsync", no_space)
             scene.move("dead")
-            await scene.tracker.before_kill(None)
+            await scene.tracker.settle_and_save(None)
             await eventually(lambda: scene.recorder.archive.failures > 2)
             assert (len(await scene.recorder.archive.incidents()), scene.on_disk()) == (1, [])
         await eventually(scene.on_disk)
@@ -121,7 +121,7 @@ async def test_a_hung_disk_holds_up_neither_the_loop_nor_the_kill(scene, monkeyp
     monkeypatch.setattr("proxy.control.incidents.archive.FLUSH_TIMEOUT", 0.05)
     scene.move("dead")
     await eventually(entered.is_set)
-    await asyncio.wait_for(scene.tracker.before_kill(None), 30)
+    await asyncio.wait_for(scene.tracker.settle_and_save(None), 30)
     assert scene.on_disk() == []
     released.set()
     await eventually(scene.on_disk)

@@ -43,7 +43,7 @@ async def test_only_passing_failures_are_retried_and_the_url_is_never_logged(
     receiver.answers += [*answers, 200]
     async with open_scene(webhook=receiver.url) as scene:
         scene.move("dead", "restarting", "starting", "dead")
-        await scene.tracker.before_kill(None)
+        await scene.tracker.settle_and_save(None)
         scene.logs.show_engine_output("gpu-0", f"LIFELINE_INCIDENTS__WEBHOOK={receiver.url}")
         await eventually(lambda: not receiver.answers)
 
@@ -62,7 +62,7 @@ async def test_a_silent_or_absent_receiver_is_given_up(receiver, open_scene, cap
         await receiver.close()
     async with open_scene(webhook=receiver.url) as scene:
         scene.move("dead")
-        await scene.tracker.before_kill(None)
+        await scene.tracker.settle_and_save(None)
         await eventually(lambda: scene.recorder.webhook.failures)
     log = capfd.readouterr().err
     assert ("TimeoutError" if listens else "ClientConnectorError") in log

@@ -35,11 +35,11 @@ def states(timeline, name):
 async def test_a_drain_is_a_state_and_the_state_at_the_windows_start_is_kept(scene):
     fleet, clock, timeline = scene
     backend = fleet.add("a", "http://a")
-    backend.move(State.READY, "it took the-key")
+    backend.change_state(State.READY, "it took the-key")
     clock.now += 10 * WINDOW
     backend.drain(Drain.OPERATOR, 1)
-    backend.move(State.SUSPECT, "hidden by the drain")
-    backend.move(State.DEAD, "it exited")
+    backend.change_state(State.SUSPECT, "hidden by the drain")
+    backend.change_state(State.DEAD, "it exited")
     assert states(timeline, "a") == ["ready", "draining", "dead"]
     assert timeline.since(0)["a"][0].reason == "it took ***"
 
@@ -47,10 +47,10 @@ async def test_a_drain_is_a_state_and_the_state_at_the_windows_start_is_kept(sce
 async def test_flapping_and_churn_are_bounded(scene):
     fleet, clock, timeline = scene
     flapping = fleet.add("flapping", "http://a")
-    fleet.add("quiet", "http://b").move(State.DEAD, "it exited")
+    fleet.add("quiet", "http://b").change_state(State.DEAD, "it exited")
     for _ in range(MAX_PERIODS):
-        flapping.move(State.READY, "")
-        flapping.move(State.SUSPECT, "")
+        flapping.change_state(State.READY, "")
+        flapping.change_state(State.SUSPECT, "")
     for index in range(2 * MAX_DEPARTED):
         clock.now += 0.01
         fleet.remove(fleet.add(f"pod-{index}", "http://c"))

@@ -213,7 +213,7 @@ async def test_clients_cannot_have_a_large_fleet_asked_again_and_again(size, rou
 
     fleet, engines = ManagedFleet(), Engines()
     for index in range(size):
-        fleet.add(f"backend-{index}", "").move(State.READY, "it answers")
+        fleet.add(f"backend-{index}", "").change_state(State.READY, "it answers")
     directory = Directory(fleet, engines, lambda: 3600)
     for _ in range(3):
         await directory.refresh(lambda _: None)

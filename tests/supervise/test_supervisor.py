@@ -35,12 +35,12 @@ class Replica:
             self.events.append(f"restart: {order.reason}")
             return await restart(order)
 
-        async def before_kill(_):
+        async def settle_and_save(_):
             await asyncio.sleep(5)  # Long enough for probes to find the engine well, were they looking.
             self.events.append("saved")
 
         self.engine._restart = record_restart
-        incidents = Mock(before_kill=AsyncMock(side_effect=before_kill))
+        incidents = Mock(settle_and_save=AsyncMock(side_effect=settle_and_save))
         self.supervisor = Supervisor(
             backend, self.engine, KillPermits(fleet, 1), incidents, RestartSettings(**settings), self.log
         )

@@ -71,8 +71,8 @@ class ManagedBackend(Backend):
     def unsubscribe(self, listener: Callable[[Change], None]) -> None:
         self._listeners = [other for other in self._listeners if other != listener]
 
-    def move(self, new: State, reason: str, *, hung: bool = False) -> None:
-        """Raises IllegalMoveError."""
+    def change_state(self, new: State, reason: str, *, hung: bool = False) -> None:
+        """Raises IllegalTransitionError."""
         before, evidence, now = self._snapshot, self._evidence, monotonic()
         self._snapshot = after_verdict(before, Verdict(new, reason, hung), evidence, now)
         outage = now - before.outage_since if new is State.READY and before.outage_since else None
@@ -124,7 +124,7 @@ class ManagedBackend(Backend):
         if failure.claims_death:
             self._evidence.record_claim_of_death(monotonic())
         if self.state is State.READY:
-            self.move(State.SUSPECT, f"a request failed: {failure.detail}")
+            self.change_state(State.SUSPECT, f"a request failed: {failure.detail}")
             self.request_probes(canary=True)
 
     def report_sidecar(self, report: Report | None) -> None:
@@ -153,7 +153,7 @@ class ManagedBackend(Backend):
         if not self.driven or self._snapshot.restarts_paused or self.state not in UP:
             return False
         self.is_condemned, self.spared_until = True, NEVER
-        self.move(State.DEAD, reason)
+        self.change_state(State.DEAD, reason)
         return True
 
     # Its requests.

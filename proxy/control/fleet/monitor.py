@@ -62,7 +62,7 @@ class Monitor:
                 return
             self._observe_silence(evidence, now)
             if verdict := next_state(backend.snapshot, evidence, now, settings):
-                backend.move(verdict.state, verdict.reason, hung=verdict.hung)
+                backend.change_state(verdict.state, verdict.reason, hung=verdict.hung)
                 continue
             with contained():  # Without the probes below, a healthy engine would look silent.
                 self._apply_request_plan(evidence, now)

@@ -183,7 +183,7 @@ class Replicas:
         for backend in (replica.backend for replica in self):
             # One that was never started has no address.
             if backend.supervised and backend.url and backend.state is not State.DRAINING:
-                backend.move(State.DRAINING, "Lifeline is stopping")
+                backend.change_state(State.DRAINING, "Lifeline is stopping")
         await asyncio.gather(*(each.supervisor.driver.close(timeout) for each in self if each.supervisor))
 
     async def _keep(self, replica: Replica) -> None:
@@ -193,7 +193,7 @@ class Replicas:
             await replica.predecessors.pop().has_left.wait()
         if Drain.LEAVING not in backend.drains:
             await keep_running(partial(self._run_jobs, replica))
-        backend.move(State.DRAINING, "it is leaving the fleet")
+        backend.change_state(State.DRAINING, "it is leaving the fleet")
         if replica.supervisor:
             with contained():
                 await replica.supervisor.close()

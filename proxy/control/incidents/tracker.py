@@ -82,7 +82,7 @@ class IncidentTracker:
         self._is_fetching = is_fetching
         self._backend.changed.fire()
 
-    async def before_kill(self, pid: int | None) -> None:
+    async def settle_and_save(self, pid: int | None) -> None:
         """Returns within seconds, with the cause as settled as it will get and the incident saved."""
         with contained():
             incident = self.recent.latest

@@ -74,8 +74,8 @@ class PodEngine:
                 await self._take_exit()
             elif self._is_replaced():
                 if backend.state is State.DEAD:
-                    backend.move(State.RESTARTING, "the kubelet is restarting its container")
-                backend.move(State.STARTING, "the kubelet restarted its container")
+                    backend.change_state(State.RESTARTING, "the kubelet is restarting its container")
+                backend.change_state(State.STARTING, "the kubelet restarted its container")
 
     def _on_change(self, change: Change) -> None:
         backend = self.backend
@@ -125,7 +125,7 @@ class PodEngine:
             if backend.state in UP:
                 self._known_ending = ending
         elif backend.state is State.STARTING:
-            backend.move(State.DEAD, _describe(ending))
+            backend.change_state(State.DEAD, _describe(ending))
         else:
             self._record_exit(ending)
 
@@ -151,7 +151,7 @@ class PodEngine:
             self._death = None
             self._incidents.await_evidence(False)
         if self._is_still_down():
-            await self._incidents.before_kill(None)
+            await self._incidents.settle_and_save(None)
         if ending and self._is_still_down():
             self._record_exit(ending)
             self._count_exit(ending, has_served=death.is_death)
@@ -177,7 +177,7 @@ class PodEngine:
         history = History(ever_served=True) if has_served else history.after_failed_start(backend.diagnosis)
         self._history = history
         if backend.state is State.DEAD and has_failed(history, self._settings.restart):
-            backend.move(State.FAILED, explain_failure(history, _describe(ending), backend.diagnosis))
+            backend.change_state(State.FAILED, explain_failure(history, _describe(ending), backend.diagnosis))
 
     @contextmanager
     def _doing_without_log(self) -> Iterator[None]:

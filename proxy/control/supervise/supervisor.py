@@ -82,7 +82,7 @@ class Supervisor:
             self._has_exited = False
             async with asyncio.TaskGroup() as group:
                 watch = group.create_task(self._report_exit())
-                order = await self._await_order()
+                order = await self._prepare_restart()
                 watch.cancel()
             if self._stands(order):
                 await self._replace(order)
@@ -101,7 +101,7 @@ class Supervisor:
         if self._backend.state not in DOWN:
             self._until_gone = until_gone
             self._backend.look_for_return(False)
-            self._backend.move(State.RESTARTING, reason)
+            self._backend.change_state(State.RESTARTING, reason)
         self._backend.stop_sparing()
 
     def forget_failures(self) -> None:
@@ -125,17 +125,17 @@ class Supervisor:
         if backend.supervised or monotonic() - self._returned_at <= REFUTED_WITHIN:
             backend.look_for_return(False)
         if backend.state not in DOWN:
-            backend.move(State.DEAD, ending.reason)
+            backend.change_state(State.DEAD, ending.reason)
         self._permits.changed.fire()
 
-    async def _await_order(self) -> Order:
+    async def _prepare_restart(self) -> Order:
         """Returns when a dead engine may be restarted, or has come back and made the order stale."""
         backend, driver = self._backend, self.driver
         await backend.changed.until(lambda: backend.state in DOWN, None)
         incarnation, reason = driver.incarnation, backend.reason
         if backend.state is State.RESTARTING:
             return Order(backend.name, incarnation, reason, OPERATOR)
-        await self._incidents.before_kill(driver.pid)
+        await self._incidents.settle_and_save(driver.pid)
         cause = backend.diagnosis.cause if backend.diagnosis else "unknown"
         order = Order(backend.name, incarnation, reason, cause)
         await self._await_turn(order)
@@ -184,7 +184,7 @@ class Supervisor:
                 self._history = self._history.after_serving(monotonic() - served_at)
             if backend.supervised:
                 self._revise_fallbacks(order)
-            await self._back_off(order, explain_failure(self._history, order.reason, diagnosis))
+            await self._stop_and_back_off(order, explain_failure(self._history, order.reason, diagnosis))
         await self._carry_out(order, must_generate=must_generate)
 
     def _revise_fallbacks(self, order: Order) -> None:
@@ -199,7 +199,7 @@ class Supervisor:
     async def _launch_again(self, error: DriverError) -> None:
         order = Order(self._backend.name, self.driver.incarnation, str(error), "unknown")
         if not isinstance(error, HopelessError):
-            self._backend.move(State.RESTARTING, f"it did not start: {error}")
+            self._backend.change_state(State.RESTARTING, f"it did not start: {error}")
         await self._after_failed_call(order, error, 1)
         await self._carry_out(order, must_generate=False)
 
@@ -239,7 +239,7 @@ class Supervisor:
         self._is_ordered, self.trouble = False, trouble
         self._backend.changed.fire()
 
-    async def _back_off(self, order: Order, if_failed: str, *, hopeless: bool = False) -> None:
+    async def _stop_and_back_off(self, order: Order, if_failed: str, *, hopeless: bool = False) -> None:
         if self._is_ordered:
             plan = Plan(0)
         elif self.can_roll_back:  # `failed` would end the requests that are held for it.
@@ -248,17 +248,17 @@ class Supervisor:
             plan = plan_restart(self._history, self._settings, random.random(), hopeless=hopeless)
         self.next_start_at = start_at = monotonic() + plan.delay
         if not plan.failed:
-            self._backend.move(State.RESTARTING, f"next start in {plan.delay:.1f}s")
+            self._backend.change_state(State.RESTARTING, f"next start in {plan.delay:.1f}s")
         elif self._backend.state is not State.FAILED:
-            self._backend.move(State.FAILED, f"{if_failed}. Next try in {plan.delay:.0f}s")
-        await self.driver.clear(order)
+            self._backend.change_state(State.FAILED, f"{if_failed}. Next try in {plan.delay:.0f}s")
+        await self.driver.stop_old_engine(order)
         await self._backend.changed.until(lambda: self._needs_no_wait(order), start_at - monotonic())
 
     async def _after_failed_call(self, order: Order, error: DriverError, failed_calls: int) -> None:
         backend = self._backend
         if isinstance(error, HopelessError):
             self._drop_order(trouble := f"it cannot start: {error}")
-            await self._back_off(order, trouble, hopeless=True)
+            await self._stop_and_back_off(order, trouble, hopeless=True)
             return
         self._drop_order(trouble := f"the {self.driver.name} driver failed: {error}")
         delay = retry_delay(failed_calls, self._settings, random.random())
@@ -283,7 +283,7 @@ class Supervisor:
         backend, self.started_at = self._backend, monotonic()
         backend.look_for_return(not backend.supervised)
         who = f"the {self.driver.name} driver" if restarted else "something else has"
-        backend.move(State.STARTING, f"{who} restarted the engine")
+        backend.change_state(State.STARTING, f"{who} restarted the engine")
         self._returned_at = NEVER
         if restarted and self.driver.lingers:
             backend.evidence.await_old_engines_end(

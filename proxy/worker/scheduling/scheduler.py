@@ -121,7 +121,7 @@ class Scheduler:
                 self._time_left_on_hold(call)
                 await asyncio.sleep(PAUSE_AFTER_REFUSAL)
             if backend.state is State.SUSPECT:
-                await backend.await_verdict()
+                await backend.wait_while_suspect()
             permit = await self._pacers[backend].acquire(stream=call.request.intent.stream)
             if backend not in call.pool.available():
                 permit.release()

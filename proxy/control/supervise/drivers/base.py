@@ -62,11 +62,11 @@ class Driver(ABC):
         """Returns when the present run has ended. A driver that cannot see that never returns."""
         return await asyncio.Future[Exit]()
 
-    async def clear(self, order: Order) -> None:
+    async def stop_old_engine(self, order: Order) -> None:
         """Frees the run's GPUs ahead of the back-off, where stopping is a step of its own."""
         async with self._turn:
             if order.incarnation == self.incarnation:
-                await self._clear(order)
+                await self._stop_old_engine(order)
 
     async def restart(self, order: Order) -> bool:
         """False if the run that the order names is already over. Raises DriverError."""
@@ -84,7 +84,7 @@ class Driver(ABC):
     async def close(self, timeout: float) -> None:  # noqa: B027
         """Lifeline is stopping. Safe to repeat."""
 
-    async def _clear(self, order: Order) -> None:  # noqa: B027
+    async def _stop_old_engine(self, order: Order) -> None:  # noqa: B027
         pass
 
     @abstractmethod

@@ -53,7 +53,7 @@ class KubeletDriver(Driver):
         if run.boot != self._boot and not self._turn.locked():
             if backend.state in (State.RESTARTING, State.FAILED):
                 # The kubelet keeps its own time, and does not wait for Lifeline's back-off.
-                backend.move(State.STARTING, "the kubelet has started a new container")
+                backend.change_state(State.STARTING, "the kubelet has started a new container")
             elif not self._boot or (backend.state is State.STARTING and self._is_leftover(before)):
                 self._boot = run.boot
         self._looked.fire()
@@ -75,7 +75,7 @@ class KubeletDriver(Driver):
             self._volume.remove(hooks.VERDICT)
         self._boot, self._verdict = self._run.boot, ""
 
-    async def _clear(self, order: Order) -> None:
+    async def _stop_old_engine(self, order: Order) -> None:
         with suppress(DriverError):  # `_restart` reports it.
             await self._condemn()
 

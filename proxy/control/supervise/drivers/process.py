@@ -105,7 +105,7 @@ class ProcessDriver(Driver):
         command = with_fallbacks(CommandLine(engine.command or (), engine.env), fallbacks, engine.cwd)
         return CommandLine(*command.render(port, self._index, move=engine.url is None), engine.cwd)
 
-    async def _clear(self, order: Order) -> None:
+    async def _stop_old_engine(self, order: Order) -> None:
         if self._process is None:
             return
         await self._stop(self._settings.stop_timeout)
@@ -114,7 +114,7 @@ class ProcessDriver(Driver):
             self._log.info("cleared the Triton cache", directory=str(self._cache.directory))
 
     async def _restart(self, order: Order) -> bool:
-        await self._clear(order)
+        await self._stop_old_engine(order)
         await self.launch(PORT_TIMEOUT)
         return True
 
