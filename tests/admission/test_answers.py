@@ -105,3 +105,16 @@ def test_what_waits_for_slow_clients_costs_no_other_stream_its_record():
 
     reader.set_kept(350 * MIB)
     assert (evicted, buffers.may_record(4 * MIB), buffers.may_record(MIB)) == (["b", "a"], False, True)
+
+
+async def test_near_the_bound_a_burst_that_the_kernel_takes_at_once_costs_nobody_an_answer(stage, engine):
+    proxy = await stage.serve(engine, limits={"max_total_answers": "1MiB"}, resume={"mode": "off"})
+    engine.script = sends(STREAM_HEAD + chunk(b"data: " + b"x" * 980 * KIB))
+    async with connect(proxy) as large:
+        await large.send(request(body=STREAMED))
+        await proxy.await_metric(GAUGE, 980 * KIB + len(b"data: "))
+        events = [event("") * (80 * KIB // len(event(""))), event("a")]  # The first wait for the last.
+        engine.script = sends(stream(*events))
+        is_whole = (await ask(proxy, request(body=STREAMED))).body == b"".join(events) + DONE
+        assert is_whole
+        assert await proxy.metric("lifeline_requests_in_flight") == 1

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from tests.forwarding.raw_http import CHAT, Peer, ask, chunk, connect, narrow_socket, request
-from tests.forwarding.scripted import answer, event, sends, stream
+from tests.forwarding.scripted import DONE, STREAMED, answer, event, sends, stream
 from tests.harness.waiting import eventually
 
 KIB = 1024
@@ -105,3 +105,9 @@ async def test_the_rest_of_an_unread_body_is_not_a_request(stage, engine):
         await client.send(inner)
         assert await client.reader.read() == b""
     assert [each.target for each in engine.requests] == ["/ping"]
+
+
+async def test_a_stream_reaches_a_client_that_names_a_later_version_of_http(stage, engine):
+    proxy, engine.script = await stage.serve(engine), sends(stream(event("a")))
+    got = await ask(proxy, request(body=STREAMED, version="2.0"))
+    assert (got.status, got.body) == (200, event("a") + DONE)

@@ -7,7 +7,7 @@ import hashlib
 import aiohttp
 import pytest
 
-from tests.forwarding.raw_http import connect, request
+from tests.forwarding.raw_http import ask, connect, request
 from tests.harness.processes import unused_port
 
 AUDIO = bytes(range(256)) * 4000
@@ -120,3 +120,24 @@ async def test_a_client_that_does_not_read_is_cut_off(stage):
         await deaf.send(b"\x81\xff" + len(echoed).to_bytes(8) + bytes(4) + echoed)
         [line] = await proxy.logged("request")
     assert line["outcome"] == "client_stalled"
+
+
+async def test_a_client_that_vanishes_while_its_engine_talks_has_not_stalled(stage):
+    proxy = await stage.serve(await stage.simulator())
+    echoed, sessions = b'{"type": "odd"}', 5
+    for _ in range(sessions):
+        async with connect(proxy) as client:
+            await client.send(handshake())
+            assert (await client.read_head()).status == 101
+            await client.send((bytes([0x81, 0x80 | len(echoed)]) + bytes(4) + echoed) * 2000)
+            await client.reader.readexactly(10_000)
+    lines = await proxy.logged("request", sessions)
+    assert {line["outcome"] for line in lines} == {"client_closed"}
+
+
+async def test_a_refused_handshake_names_the_backend_that_refused_it(stage):
+    proxy = await stage.serve(await stage.simulator("--api-key", "engine-key"))
+    refusal = await ask(proxy, handshake())
+    assert (refusal.status, refusal.header("x-lifeline-backend")) == (401, "backend-0")
+    [line] = await proxy.logged("request")
+    assert line["backend"] == "backend-0"
