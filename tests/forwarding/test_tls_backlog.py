@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import ssl
 from contextlib import asynccontextmanager
 
 from tests.access.test_tls import Authority
@@ -81,3 +82,18 @@ async def test_send_timeout_holds_under_tls(stage, engine, tmp_path):
         client.tcp.pause_reading()
         await client.send(request())
         await proxy.await_output('"outcome":"client_stalled"')
+
+
+async def test_an_idle_tls_connection_is_closed_in_good_order(stage, engine, tmp_path):
+    proxy, authority = await serve_tls(stage, engine, tmp_path, limits={"idle_timeout": 0.5})
+    context = authority.client()
+    context.options &= ~ssl.OP_IGNORE_UNEXPECTED_EOF
+
+    def read_to_the_end():
+        plain = narrow_socket(proxy, 16 * KIB)
+        plain.settimeout(DEADLINE)
+        with context.wrap_socket(plain, server_hostname="127.0.0.1", suppress_ragged_eofs=False) as client:
+            client.sendall(request())
+            return b"".join(iter(client.recv, b""))
+
+    assert (await asyncio.to_thread(read_to_the_end)).endswith(b"{}")

@@ -101,3 +101,10 @@ async def test_a_field_that_msgspec_cannot_read_is_no_internal_error(stage, path
     async with stage.http.post(proxy.url + path, data=body, headers=headers) as response:
         answer = await response.text()
     assert "internal_error" not in answer
+
+
+async def test_chat_that_goes_on_through_completions_gains_no_key(rig):
+    await rig.start(eras=("0.10",))
+    heard = await rig.cut(CHAT, chat(), 5)
+    assert "prompt" in rig.legs[heard.case][1]
+    assert not [event for event in heard.events[1:] if "prompt_token_ids" in event]
