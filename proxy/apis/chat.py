@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from proxy.apis.choices import SPENT_FIELDS, ChoicesRequest, ResumableChoices
+from proxy.apis.choices import BORROWED_PROMPT_IDS, SPENT_FIELDS, ChoicesRequest, ResumableChoices
 from proxy.apis.client_json import first_byte, split, write_ids, write_value
 from proxy.apis.codec import LegContext
 from proxy.apis.conversation import Message
@@ -186,7 +186,7 @@ def _completion_to_chat(top_logprobs: int, chunk: Document) -> None:
     for place, choice in enumerate(chunk["choices"]):
         finish = choice.get("finish_reason")
         if prompt := choice.get("prompt_token_ids"):
-            chunk["prompt_token_ids"] = prompt
+            chunk[BORROWED_PROMPT_IDS] = prompt
         chunk["choices"][place] = {
             "index": choice.get("index", 0),
             "delta": {"content": choice.get("text") or ""},

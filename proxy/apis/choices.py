@@ -27,6 +27,7 @@ _GRAMMAR_FIELDS = (
 _REPLAY_ONLY_FIELDS = ("use_beam_search", "prompt_embeds", "kv_transfer_params", "mm_payload", "suffix")
 # After a cut, Lifeline searches each token for the stop strings. With more bytes of them, it only replays.
 _LONGEST_STOP_FIELD = 4096
+BORROWED_PROMPT_IDS = "lifeline_prompt_ids"  # Of a translated chunk, until it is decoded.
 _IDENTITY = ("id", "created", "model")
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids" *: *(?=\[ *\d)')
 
@@ -124,7 +125,8 @@ class Choices(Codec):
 
 class ResumableChoices(Choices, ResumableCodec):
     def decode(self, document: Document) -> Event:
-        event = Event([], document.get("model") or "", document.get("prompt_token_ids"))
+        prompt_ids = document.pop(BORROWED_PROMPT_IDS, None) or document.get("prompt_token_ids")
+        event = Event([], document.get("model") or "", prompt_ids)
         for choice in document["choices"]:
             parts, ids = self._read_parts(choice), choice.get("token_ids")
             logprobs = choice.get("logprobs")

@@ -111,7 +111,7 @@ class Connections:
     def hang_up_on_idle(self, timeout: float) -> None:
         cutoff = monotonic() - timeout
         for client in list(takewhile(lambda each: self.idle_since[each] <= cutoff, self.idle_since)):
-            client.hang_up()
+            client.close_idle()
 
     def longest_idle(self) -> "ClientSocket | None":
         client, since = next(iter(self.idle_since.items()), (None, 0.0))
@@ -126,11 +126,12 @@ class Connections:
 class ClientSocket(socket.socket):
     """It counts until the event loop lets go of it, from before its first byte."""
 
-    __slots__ = ("_port",)
+    __slots__ = ("_port", "_transport")
 
     def __init__(self, port: Connections, accepted: socket.socket) -> None:
         super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
         self._port = port
+        self._transport: asyncio.Transport | None = None
         port.open[self.fileno()] = self
         self.set_idle(True)
 
@@ -138,6 +139,16 @@ class ClientSocket(socket.socket):
         self._port.idle_since.pop(self, None)
         if idle and self.fileno() in self._port.open:
             self._port.idle_since[self] = monotonic()
+
+    def note_transport(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+
+    def close_idle(self) -> None:
+        """In good order the first time, which under TLS tells the client that nothing was lost."""
+        if self._transport is None or self._transport.is_closing():
+            self.hang_up()
+        else:
+            self._transport.close()
 
     def hang_up(self) -> None:
         """Its transport then finds the end of the connection, and closes it."""
@@ -155,5 +166,6 @@ class ClientSocket(socket.socket):
         return super().detach()
 
     def _forget(self) -> None:
+        self._transport = None
         self._port.open.pop(self.fileno(), None)
         self._port.idle_since.pop(self, None)

@@ -128,6 +128,8 @@ class Listener:
         )
         if not transport.is_closing():  # TLS would keep eight times as much as TCP does.
             transport.set_write_buffer_limits(WRITE_BUFFER)
+            if found := self._connections.find(transport):
+                found.note_transport(transport)
 
     async def _while_busy(self, request: Any, handler: Handler) -> web.StreamResponse:
         client = self._connections.find(request.transport)

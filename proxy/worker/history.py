@@ -78,6 +78,10 @@ class History:
         self.backend = backend
         self.attempts += 1
 
+    def note_refusal(self, backend: Backend) -> None:
+        """Its answer to a handshake is passed on, at no cost of an attempt."""
+        self.backend = backend
+
     def withdraw_attempt(self) -> None:
         """The last one was no fault of the engine's or the request's, and is not counted."""
         self.attempts -= 1

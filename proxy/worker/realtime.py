@@ -182,7 +182,9 @@ class Realtime:
                 if was_greeted:  # By the engine before this one.
                     was_greeted = False
                 elif not await self._send(client, message.data):
-                    call.response.outbox.abort(None if client.closed else "client_stalled")
+                    transport = call.request.http.transport
+                    if transport and not (client.closed or transport.is_closing()):
+                        call.response.outbox.abort("client_stalled")
                     return
             if message.type is WSMsgType.CLOSE and message.data in _ORDERLY:
                 await _close(client, message.data)
@@ -213,6 +215,7 @@ def _note_refusal(call: Call, backend: Backend, error: Exception) -> None:
     if isinstance(error, aiohttp.WSServerHandshakeError) and error.status < 500:
         call.history.rule_out(backend)
         if error.status not in _NO_SUCH_ROUTE or call.history.unfit.issuperset(call.pool.backends):
+            call.history.note_refusal(backend)
             raise error
     elif getattr(error, "errno", None) in LOCAL_ERRNOS or getattr(error, "local", False):
         raise ProxyError(Code.OVERLOADED, "Lifeline has too many open connections.", 1)

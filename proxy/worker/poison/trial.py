@@ -47,5 +47,4 @@ class Trial:
             self._on_pass()
 
     def end(self, backend: Backend) -> None:
-        self._call.target.prefer(None)
         self._suspect.leave(backend)

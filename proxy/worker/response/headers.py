@@ -15,6 +15,7 @@ def answer_headers(given: RawHeaders, request: ClientRequest, history: History) 
     for raw_name, value in end_to_end(given, _SET_BY_LIFELINE):
         out.add(raw_name.decode(), value.decode() if value.isascii() else header_text(value))
     out["x-request-id"], out["x-lifeline-attempts"] = request.id, str(history.attempts)
+    out.setdefault("Server", "lifeline")  # aiohttp would give its version and Python's.
     if name := request.route.codec.request_id_header:
         out[name] = request.id
     if (backend := history.backend) is not None:

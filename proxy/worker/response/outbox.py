@@ -17,6 +17,7 @@ from proxy.runtime.sockets import WRITE_BUFFER, await_sent, has_unsent_bytes, un
 from proxy.worker.response.buffers import Share
 
 READER_CHECK_INTERVAL = 0.5
+LARGEST_BURST = 4 * WRITE_BUFFER  # The kernel may take this much at once, from a client that keeps up.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -47,7 +48,7 @@ class Outbox:
 
     def set_head(self, head: web.StreamResponse) -> None:
         """It goes out with the first write, or at the finish."""
-        self.head, self._is_chunked = head, head.chunked
+        self.head = head
 
     def write(self, data: bytes) -> None:
         transport, self.last_write, self.wrote_at = self._direct, data, monotonic()
@@ -63,7 +64,8 @@ class Outbox:
             self.last_write = data[-WRITE_BUFFER:]
         if self._writer is None:
             self._direct, self._writer = None, self._loop.create_task(self._write_queue())
-        self._count_unsent()
+        if self.is_behind or self._queued > LARGEST_BURST:
+            self._count_unsent()
 
     def write_comment(self) -> None:
         """It is not taken for the last write."""
@@ -88,7 +90,7 @@ class Outbox:
         # Once closed, a transport would wait for ever to send the rest, or under TLS drop it after 30 s.
         if (
             http.transport
-            and (transport.get_write_buffer_size() or http.secure)
+            and (transport.get_write_buffer_size() or transport.get_extra_info("sslcontext"))
             and has_unsent_bytes(transport)
         ):
             self._set_behind(True)
@@ -125,14 +127,18 @@ class Outbox:
             assert self.head is not None
             connection = await self.head.prepare(self._http)
             assert connection is not None
+            self._is_chunked = "Transfer-Encoding" in self.head.headers
             while self._pieces or self._unsent() > WRITE_BUFFER:
-                self._count_unsent()
-                if self._pieces:
-                    self._queued -= len(self._pieces[0])
-                    await self.head.write(self._pieces.popleft())
-                await connection.drain()
-                if self.is_behind:
+                if (transport := self._http.transport) is None or transport.is_closing():
+                    raise ConnectionResetError
+                if transport.get_write_buffer_size() > WRITE_BUFFER:
+                    self._count_unsent()
+                    await connection.drain()
                     self._memory.set_behind(True)
+                else:
+                    piece = self._pieces.popleft()
+                    self._queued -= len(piece)
+                    transport.write(CHUNK % (len(piece), piece) if self._is_chunked else piece)
             if self.is_behind:
                 self._memory.set_unsent(0)
                 self._set_behind(False)

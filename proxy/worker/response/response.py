@@ -88,9 +88,7 @@ class Response:
         )
         if self._carries_events:
             head.headers.setdefault("x-accel-buffering", "no")
-        if self._request.http.version >= HttpVersion11:
-            head.enable_chunked_encoding()
-        else:
+        if self._request.http.version < HttpVersion11:
             head.force_close()
         self._set_head(head, from_engine=headers is not _EVENT_STREAM)
 

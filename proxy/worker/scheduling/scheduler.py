@@ -65,6 +65,7 @@ class Scheduler:
         conversation, placement = call.request.intent.conversation, call.target.placement
         if conversation is not None and placement is not None:
             self._balancer.remember(conversation, placement)
+        call.target.prefer(None)  # That was for one attempt.
         self._free_room(slot.backend)
         if slot.permit is not None:
             slot.permit.release()
