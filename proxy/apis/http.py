@@ -90,15 +90,17 @@ class ResponseParser:
         self.status = 0
         self.headers: RawHeaders = []
         self.begun = self.complete = self.reusable = self.malformed = False
+        self.ends_by_close = True
         self._bodyless = bodyless
         self._parts: list[bytes] = []
         self.on_body = self._parts.append  # Not a method, which would be one more call for each token.
         self._overhead = 0  # Bytes since the last of the body: headers, trailers or chunk extensions.
         self._parser = httptools.HttpResponseParser(self)
 
-    @property
-    def ends_by_close(self) -> bool:
-        return not any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
+    def take_headers(self) -> RawHeaders:
+        """A stream would otherwise keep them for as long as it lasts."""
+        headers, self.headers = self.headers, []
+        return headers
 
     def feed(self, data: bytes) -> bytes:
         """Returns the body bytes in `data`."""
@@ -133,6 +135,7 @@ class ResponseParser:
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:
             self.headers.append((name, value))
+            self.ends_by_close &= name.lower() not in (b"content-length", b"transfer-encoding")
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
@@ -141,7 +144,7 @@ class ResponseParser:
         if self._parts:
             raise ValueError("an interim answer had a body")
         if status < 200:
-            self.headers = []
+            self.headers, self.ends_by_close = [], True
         else:
             self.status, self.complete = status, self._bodyless
 

@@ -126,7 +126,7 @@ class Connection(asyncio.Protocol):
         had_head = response.status
         body = response.feed(data)
         if not had_head and response.status:
-            receiver.on_head(response.status, response.headers)
+            receiver.on_head(response.status, response.take_headers())
         pipe = receiver.on_body(body) if body and self._receiver is receiver else None
         if self._receiver is not receiver:
             return

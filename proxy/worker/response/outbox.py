@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import struct
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -34,7 +33,7 @@ class Outbox:
         self._loop = http.task.get_loop()
         self._direct: asyncio.Transport | None = None  # Set while nothing waits to be written.
         self._is_chunked = self._is_finishing = False
-        self._pieces: deque[bytes] = deque()
+        self._pieces: list[bytes] = []
         self._queued = 0
         self._writer: asyncio.Task[None] | None = None
         self._throttle: Callable[[bool], None] | None = None
@@ -128,6 +127,7 @@ class Outbox:
             connection = await self.head.prepare(self._http)
             assert connection is not None
             self._is_chunked = "Transfer-Encoding" in self.head.headers
+            self.head.headers.clear()  # They have gone out, and would take 3% of a stream's memory.
             while self._pieces or self._unsent() > WRITE_BUFFER:
                 if (transport := self._http.transport) is None or transport.is_closing():
                     raise ConnectionResetError
@@ -136,7 +136,7 @@ class Outbox:
                     await connection.drain()
                     self._memory.set_behind(True)
                 else:
-                    piece = self._pieces.popleft()
+                    piece = self._pieces.pop(0)
                     self._queued -= len(piece)
                     transport.write(CHUNK % (len(piece), piece) if self._is_chunked else piece)
             if self.is_behind:

@@ -103,6 +103,7 @@ class Response:
         if not self._carries_events:
             self._carries_events = True
             self.begin(200, self._event_headers)
+            self._event_headers = []
         return self.write if self._request.id_suffix else self.outbox.write
 
     def upgrade(self, socket: web.WebSocketResponse) -> None:
