@@ -1,6 +1,7 @@
 """What a token and a request cost in Lifeline and in four other proxies.
 
-Run it as `python -m bench.cost [--rounds N] [PROXY...]`. It exits with 1 if a target is missed.
+Run it as `python -m bench.cost [--rounds N] [--against CHECKOUT] [PROXY...]`.
+It exits with 1 if a target is missed.
 """
 
 import argparse
@@ -20,7 +21,9 @@ WITH_PICTURE = {"messages": [{"role": "user", "content": [{"type": "image_url", 
 MEASURES = ("CPU us per token", "CPU us per request", "Added latency, us", "MB at 256 streams")
 TOKEN, REQUEST, LATENCY, MEMORY = MEASURES
 PARSED_TOKEN = "CPU us per parsed token"
+OTHER = "Other"  # Lifeline from another checkout.
 TARGETS = [
+    (TOKEN, OTHER, 1),
     (TOKEN, "vllm-router", 1.25),
     (TOKEN, "SMG", 1),
     (REQUEST, "vllm-router", 2.5),
@@ -60,12 +63,13 @@ async def measure(stage, engines, proxy):
     return found
 
 
-async def main(names, rounds):
+async def main(names, rounds, other):
     core, samples = proxies.divide_cores(), defaultdict(list)
     async with proxies.fresh_stage() as stage:
         engines = await proxies.lean_engines(stage, TOKEN_DELAY)
         for name in names * rounds:
-            proxy = await proxies.start(stage, name, engines, core=core)
+            kind, checkout = ("Lifeline", other) if name == OTHER else (name, None)
+            proxy = await proxies.start(stage, kind, engines, core=core, checkout=checkout)
             # Without ids it would do less work than it does in front of vLLM.
             assert name != "Lifeline" or '"token_ids":true,"chat_from_ids":true' in proxy.child.output
             for what, value in (await measure(stage, engines, proxy)).items():
@@ -73,6 +77,8 @@ async def main(names, rounds):
             if name == "Lifeline":
                 samples[name, PARSED_TOKEN].append((await stream(stage, engines, proxy, **WITH_PICTURE))[0])
             proxy.child.kill()
+    for name in names:
+        print(f"{name}, {TOKEN} in each round:", *(f"{value:.1f}" for value in samples[name, TOKEN]))
     medians = {key: statistics.median(values) for key, values in samples.items()}
     print(f"{'':12}" + "".join(f"{what:>21}" for what in MEASURES))
     for name in names:
@@ -92,8 +98,9 @@ async def main(names, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", metavar="CHECKOUT", help="also measure the Lifeline in this directory")
     parser.add_argument("proxy", nargs="*", choices=[[], *proxies.NAMES])
     options = parser.parse_args()
     chosen = options.proxy or list(proxies.NAMES)
     proxies.require("wrk", "taskset", *(proxies.PROGRAMS[name] for name in chosen if name != "Lifeline"))
-    sys.exit(asyncio.run(main(chosen, options.rounds)))
+    sys.exit(asyncio.run(main(chosen + [OTHER] * bool(options.against), options.rounds, options.against)))

@@ -107,11 +107,13 @@ async def lean_engines(stage, token_delay, models=("simulated", "simulated")):
     return urls
 
 
-async def start(stage, name, engines, *, core=None, flags=(), patience=90):
+async def start(stage, name, engines, *, core=None, flags=(), patience=90, checkout=None):
     """Lifeline has its default settings. The routers take `flags` in place of their cheapest policy."""
     port = unused_port()
     pinning = [] if core is None else ["taskset", "-c", str(core)]
-    child = stage.spawn([*pinning, *map(str, _command(stage.directory, name, port, engines, flags))])
+    child = stage.spawn(
+        [*pinning, *map(str, _command(stage.directory, name, port, engines, flags))], cwd=checkout
+    )
     running = Running(f"http://127.0.0.1:{port}", child)
     await await_service(stage, running.url, patience)
     if name == "Lifeline":
