@@ -126,7 +126,7 @@ class Outbox:
             assert self.head is not None
             connection = await self.head.prepare(self._http)
             assert connection is not None
-            self._is_chunked = "Transfer-Encoding" in self.head.headers
+            self._is_chunked |= "Transfer-Encoding" in self.head.headers
             self.head.headers.clear()  # They have gone out, and would take 3% of a stream's memory.
             while self._pieces or self._unsent() > WRITE_BUFFER:
                 if (transport := self._http.transport) is None or transport.is_closing():
