@@ -75,6 +75,10 @@ def internal_error() -> ProxyError:
     return ProxyError(Code.INTERNAL_ERROR, "Lifeline failed. Its log has the details.")
 
 
+def out_of_connections() -> ProxyError:
+    return ProxyError(Code.OVERLOADED, "Lifeline has too many open connections.", 1)
+
+
 def no_such_route() -> ProxyError:
     message = "No route has this path. If an engine serves it, an operator can add it to routes.allow."
     return ProxyError(Code.ROUTE_NOT_FOUND, message)

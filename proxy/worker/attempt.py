@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
-from proxy.apis.errors import Code, ProxyError
+from proxy.apis.errors import out_of_connections
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.http import Answer, RawHeaders, header_value
 from proxy.config import Live
@@ -208,7 +208,7 @@ class Attempt:
             )
         except ConnectError as error:
             if error.local:
-                raise ProxyError(Code.OVERLOADED, "Lifeline has too many open connections.", 1) from None
+                raise out_of_connections() from None
             # If the request did go out once, the closing of that connection was a death after all.
             return Outcome(Failure(FailureKind.CUT if self.sent_at else FailureKind.UNREACHABLE, str(error)))
         if not self._done.done():

@@ -28,7 +28,7 @@ class Call:
 
     @property
     def is_safe_to_repeat(self) -> bool:
-        return self.request.intent.repeatable or not self.history.attempts
+        return self.request.is_safe_to_repeat(self.history.attempts)
 
     @property
     def can_fall_back(self) -> bool:

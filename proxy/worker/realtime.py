@@ -11,7 +11,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from yarl import URL
 
 from proxy.apis.client_json import read_fields, read_text
-from proxy.apis.errors import Code, ProxyError, internal_error
+from proxy.apis.errors import Code, ProxyError, internal_error, out_of_connections
 from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error
 from proxy.apis.http import JSON, Answer, header_text
 from proxy.apis.intent import with_model
@@ -218,7 +218,7 @@ def _note_refusal(call: Call, backend: Backend, error: Exception) -> None:
             call.history.note_refusal(backend)
             raise error
     elif getattr(error, "errno", None) in LOCAL_ERRNOS or getattr(error, "local", False):
-        raise ProxyError(Code.OVERLOADED, "Lifeline has too many open connections.", 1)
+        raise out_of_connections()
     else:
         backend.report(Failure(FailureKind.UNREACHABLE, "no WebSocket could be opened"))
         call.history.note_turned_away(backend)

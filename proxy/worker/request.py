@@ -69,6 +69,9 @@ class ClientRequest:
     def may_wait(self) -> bool:
         return self.route.holds and not (self.is_hop or self.is_preflight)
 
+    def is_safe_to_repeat(self, attempts: int) -> bool:
+        return self.intent.repeatable or not attempts
+
     def authorization_for(self, backend: Backend) -> str | None:
         return backend.authorization if self.borrows_keys else self.authorization
 

@@ -110,7 +110,7 @@ class Outbox:
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         transport.abort()
 
-    def crash(self, error: Exception) -> None:
+    def _crash(self, error: Exception) -> None:
         """For a bug that the client cannot be told of."""
         self._loop.call_exception_handler({"message": "writing failed", "exception": error})
         self.abort(Code.INTERNAL_ERROR.label)
@@ -146,7 +146,7 @@ class Outbox:
         except ConnectionError:
             self.abort()
         except Exception as error:  # noqa: BLE001 - nothing else would end the request.
-            self.crash(error)
+            self._crash(error)
         finally:
             self._writer = None
 
@@ -192,4 +192,4 @@ class Outbox:
             else:
                 self.abort("client_stalled")
         except Exception as error:  # noqa: BLE001 - the wait would have no deadline.
-            self.crash(error)
+            self._crash(error)

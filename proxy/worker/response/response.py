@@ -216,7 +216,7 @@ class Response:
             self.outbox.abort("client_stalled" if self.outbox.is_behind else Code.OVERLOADED.label)
         else:
             message = "Lifeline holds as many bytes of answers as it may (limits.max_total_answers)."
-            is_safe_to_repeat = self._request.intent.repeatable or not self._history.attempts
+            is_safe_to_repeat = self._request.is_safe_to_repeat(self._history.attempts)
             self.interrupt(ProxyError(Code.OVERLOADED, message, 1, is_safe_to_repeat))
 
     def _keep_alive(self) -> None:
