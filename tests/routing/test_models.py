@@ -115,6 +115,7 @@ async def test_an_alias_is_listed_and_resumed_under_the_real_name(stage):
 async def test_only_a_request_with_no_output_falls_back(stage):
     big, small = await engines_for(stage, "big", "small")
     proxy = await stage.serve(big, small, routing={"fallbacks": {"big": "small"}}, hold={"grace": 0.5})
+    await proxy.await_features(2)  # Until its models are known, an engine may be asked for any.
     assert (await (await ask(proxy, "big")).json())["model"] == "big"
     assert (await post(proxy, HELLO | {"model": "big", "temperature": -1})).status == 400
 
