@@ -1,6 +1,6 @@
 """The commands that change something: each asks the admin API, and then watches it happen."""
 
-from proxy.cli.admin_client import AdminClient
+from proxy.cli.admin_client import AdminClient, BrokenConnectionError
 from proxy.cli.output import CommandError, Exit, Json, print_line
 from proxy.cli.status import describe_state
 from proxy.cli.waiting import Wait, seconds
@@ -44,6 +44,27 @@ def restart(
     print_line(begun["detail"])
     if wait.is_wanted:
         _await_restart(client, begun["id"], wait)
+
+
+def upgrade(client: AdminClient, wait: Wait) -> None:
+    latest = begun = client.post("upgrade")
+    if not wait.is_wanted:
+        print_line(begun["detail"])
+        return
+    with wait.running("The upgrade goes on."):
+        while latest["state"] == "running":
+            wait.sleep(begun["detail"], "starting")
+            try:
+                latest = client.get("status")["last_upgrade"]
+            except BrokenConnectionError:  # The old control process has left under this request.
+                continue
+            if latest is None or latest["id"] != begun["id"]:
+                raise CommandError(
+                    "Lifeline was restarted or upgraded again meanwhile. See `lifeline status`."
+                )
+    if latest["state"] == "failed":
+        raise CommandError(f"the old version goes on, since the new one did not start:\n{latest['detail']}")
+    print_line(latest["detail"])
 
 
 def cancel_restarts(client: AdminClient, name: str | None) -> None:

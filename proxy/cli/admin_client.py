@@ -18,6 +18,10 @@ class _MissingError(CommandError):
     pass
 
 
+class BrokenConnectionError(CommandError):
+    pass
+
+
 class AdminClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self.url = endpoint.url.geturl()
@@ -73,7 +77,9 @@ class AdminClient:
                     raise _refusal(response)
                 yield response
         except (OSError, HTTPException, ValueError) as error:
-            raise CommandError(f"cannot ask {self.url}: {self._explain(error)}", Exit.UNREACHED) from None
+            is_broken = isinstance(error, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError)
+            failure = BrokenConnectionError if is_broken else CommandError
+            raise failure(f"cannot ask {self.url}: {self._explain(error)}", Exit.UNREACHED) from None
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, ssl.SSLCertVerificationError):

@@ -1,6 +1,5 @@
 """`lifeline demo`: two supervised simulated engines, and instructions for breaking them."""
 
-import atexit
 import sys
 from contextlib import suppress
 
@@ -10,9 +9,8 @@ from proxy.config import Settings, load_settings
 from proxy.config.values import LOOPBACK
 from proxy.control.admin.guard import is_loopback
 from proxy.control.page.demo import Demo
-from proxy.control.supervise.ports import reserve_port
+from proxy.control.process import ControlProcess
 from proxy.link.backend import Change
-from proxy.root.lifeline import Lifeline
 
 _INSTRUCTIONS = """
 Lifeline is at {url}, in front of two simulated engines.
@@ -49,48 +47,39 @@ _DEFAULTS = {
 _ENGINE = [sys.executable, "-P", "-m", "proxy.sim", "--port", "{port}", "--token-delay", "0.05", "--ascii"]
 
 
-def demo_settings(host: str | None, port: int | None, admin_port: int | None) -> Settings:
+def demo_settings(engine_ports: list[int], flags: dict[str, object]) -> Settings:
     backends = [
         {
             "name": f"simulated-{index}",
-            "url": f"{LOOPBACK}:{_lasting_port()}",
+            "url": f"{LOOPBACK}:{port}",
             "command": _ENGINE,
             "env": {"VLLM_API_KEY": ""},  # The printed request carries no key.
         }
-        for index in range(2)
+        for index, port in enumerate(engine_ports)
     ]
-    flags = {"backends": backends, "host": host, "port": port, "admin_port": admin_port}
-    return load_settings(flags=flags, defaults=_DEFAULTS)
+    return load_settings(flags=flags | {"backends": backends}, defaults=_DEFAULTS)
 
 
-def _lasting_port() -> int:
-    """It is the engine's through every restart, so that the printed commands keep working."""
-    port, claim = reserve_port(())
-    atexit.register(claim.close)
-    return port
+def begin_demo(process: ControlProcess) -> None:
+    control = process.control
+    control.page.show_demo(Demo(control.replicas, control.workers, process.url))
+    if process.member.root.is_first:
+        _show_instructions_when_ready(process)
 
 
-def begin_demo(lifeline: Lifeline) -> None:
-    control = lifeline.control
-    control.page.show_demo(Demo(control.replicas, control.worker, lifeline.main.url))
-    _show_instructions_when_ready(lifeline)
-
-
-def _show_instructions_when_ready(lifeline: Lifeline) -> None:
-    shown = False
+def _show_instructions_when_ready(process: ControlProcess) -> None:
+    control, shown = process.control, False
 
     def on_change(_: Change) -> None:
         nonlocal shown
-        fleet, first = lifeline.link.fleet, next(iter(lifeline.control.replicas))
+        fleet, first, live = control.fleet, next(iter(control.replicas)), control.live
         pid = first.supervisor and first.supervisor.driver.pid
         if not shown and pid and fleet.ready() == fleet.backends:
             shown = True
-            urls = {"url": lifeline.main.url, "admin": lifeline.admin.url, "engine": first.backend.url}
-            is_remote = not is_loopback(lifeline.main.host)
-            reach = (
-                _OUT_OF_REACH if is_remote and lifeline.control.live.credentials.admin_token is None else ""
-            )
+            urls = {"url": process.url, "admin": process.admin_url, "engine": first.backend.url}
+            is_remote = not is_loopback(live.settings.host)
+            reach = _OUT_OF_REACH if is_remote and live.credentials.admin_token is None else ""
             with suppress(OSError):  # A closed pipe is no reason to stop serving.
                 typer.echo(_INSTRUCTIONS.format(pid=pid, reach=reach, **urls))
 
-    lifeline.link.fleet.subscribe(on_change)
+    control.fleet.subscribe(on_change)

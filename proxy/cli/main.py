@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from proxy.cli import operate
 from proxy.cli.drill import drill
 from proxy.cli.output import Exit, exit_on
 from proxy.root.init import fork_from_init
+
+if TYPE_CHECKING:
+    from proxy.link.root import Root
 
 app = typer.Typer(
     help="A reverse proxy and supervisor for vLLM: an engine can die and no client notices.",
@@ -30,6 +33,9 @@ Host = Annotated[str | None, typer.Option(help="The address of the API.  [defaul
 Port = Annotated[int | None, typer.Option(help="The port of the API.  [default: 8080]")]
 AdminPort = Annotated[
     int | None, typer.Option(help="The port for the status page, admin API and metrics.  [default: 8081]")
+]
+Workers = Annotated[
+    int | None, typer.Option(help="How many processes serve requests.  [default: by the backends and CPUs]")
 ]
 
 
@@ -57,18 +63,26 @@ def serve(
     host: Host = None,
     port: Port = None,
     admin_port: AdminPort = None,
+    workers: Workers = None,
 ) -> None:
     """Front existing engines, and start those in the settings.
 
     \b
     lifeline serve --backend gpu-0:8000 --backend gpu-1:8000
     """
+    root = _become_launcher()
     from proxy.config import load_settings
-    from proxy.root import runner
+    from proxy.root import launcher
 
     with _start_errors_as_messages():
-        flags = {"backends": backend or None, "host": host, "port": port, "admin_port": admin_port}
-        runner.serve(partial(load_settings, config, flags), config)
+        flags = {
+            "backends": backend or None,
+            "host": host,
+            "port": port,
+            "admin_port": admin_port,
+            "workers": workers,
+        }
+        launcher.serve(root, partial(load_settings, config, flags), config)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -83,6 +97,7 @@ def run(
         int | None, typer.Option(help="The port of the API.  [default: the command's, or 8000]")
     ] = None,
     admin_port: AdminPort = None,
+    workers: Workers = None,
 ) -> None:
     """Start an engine, front it, and restart it when it dies.
 
@@ -93,27 +108,34 @@ def run(
     lifeline run -- vllm serve Qwen/Qwen3-8B --port 8000
     lifeline run --replicas 2 -- ./start-engine.sh {port} {replica}
     """
+    root = _become_launcher()
     from proxy.engine.wrapping import wrap_command
-    from proxy.root import runner
+    from proxy.root import launcher
 
     with _start_errors_as_messages():
-        flags = {"host": host, "port": port, "admin_port": admin_port}
-        runner.serve(wrap_command(command, replicas, config, flags), config)
+        flags = {"host": host, "port": port, "admin_port": admin_port, "workers": workers}
+        launcher.serve(root, wrap_command(command, replicas, config, flags), config)
 
 
 @app.command()
-def demo(host: Host = None, port: Port = None, admin_port: AdminPort = None) -> None:
+def demo(host: Host = None, port: Port = None, admin_port: AdminPort = None, workers: Workers = None) -> None:
     """Run two simulated engines behind Lifeline, for you to kill.
 
     \b
     lifeline demo --port 8000
     """
+    from proxy.cli.demo_ports import reserve_engine_ports
+
+    engine_ports = reserve_engine_ports()
+    root = _become_launcher()
     from proxy.cli.demo import begin_demo, demo_settings
-    from proxy.root import runner
+    from proxy.root import launcher
 
     with _start_errors_as_messages():
-        settings = demo_settings(host, port, admin_port)
-        runner.serve(lambda: settings, None, begin_demo)
+        settings = demo_settings(
+            engine_ports, {"host": host, "port": port, "admin_port": admin_port, "workers": workers}
+        )
+        launcher.serve(root, lambda: settings, None, begin_demo)
 
 
 @app.command(
@@ -177,6 +199,13 @@ def diagnose(
 
 
 operate.add_to(app)
+
+
+def _become_launcher() -> "Root":
+    """Before the rest is imported, so that the top process stays small."""
+    from proxy.root.start import become_launcher
+
+    return become_launcher()
 
 
 @contextmanager

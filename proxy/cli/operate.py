@@ -239,6 +239,21 @@ def reload(
     actions.reload(client, timeout, Wait(no_wait, max_wait), force=force)
 
 
+def upgrade(client: "AdminClient", no_wait: NoWait = False, max_wait: MaxWait = "5m") -> None:
+    """Switch to the version that is now installed, under traffic.
+
+    No request fails and no engine restarts. If the new version does not start, or refuses the settings, the
+    old one goes on and this fails.
+
+    \b
+    pip install --upgrade . && lifeline upgrade
+    """
+    from proxy.cli import actions
+    from proxy.cli.waiting import Wait
+
+    actions.upgrade(client, Wait(no_wait, max_wait))
+
+
 def quarantine(
     client: "AdminClient",
     release: Annotated[
@@ -258,5 +273,6 @@ def quarantine(
 
 
 def add_to(app: typer.Typer) -> None:
-    for command in (status, incidents, drain, undrain, restart, reset, pause, resume, reload, quarantine):
+    actions = drain, undrain, restart, reset, pause, resume, reload, upgrade
+    for command in (status, incidents, *actions, quarantine):
         app.command(epilog=_EXIT_CODES)(_connected(command))

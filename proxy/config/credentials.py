@@ -5,7 +5,7 @@ import json
 import os
 import ssl
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,6 +17,11 @@ from proxy.config.problems import ConfigError
 from proxy.config.settings import Settings
 
 MAX_KEY_FILE = 1024 * 1024
+_SIDES = {
+    "tls": ssl.Purpose.CLIENT_AUTH,
+    "admin_tls": ssl.Purpose.CLIENT_AUTH,
+    "backend_tls": ssl.Purpose.SERVER_AUTH,
+}
 
 
 class _NoKeyError(ConfigError):
@@ -46,6 +51,7 @@ class Credentials:
     backend_tls: ssl.SSLContext | None = None  # None for the system's authorities, and no certificate.
     secrets: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    pems: Mapping[Path, bytes] = field(default_factory=dict)  # What the three contexts were made of.
 
     def key_of(self, backend: BackendSettings) -> str | None:
         if backend.api_key_file:
@@ -87,16 +93,22 @@ def load_credentials(settings: Settings, *, is_reload: bool = False) -> Credenti
         token = _only_key(settings.admin_token_file, "admin_token_file")
     given: list[SecretStr | None] = [settings.health.api_key, *(b.api_key for b in settings.backends)]
     secrets = [*clients, *key_files.values(), token, *(key.get_secret_value() for key in given if key)]
-    return Credentials(
+    pems = _read_pems(settings)
+    credentials = Credentials(
         {digest(key): client for key, client in clients.items()} or (_NOBODY if keyless else {}),
         key_files,
         token,
-        _context(settings.tls, "tls", ssl.Purpose.CLIENT_AUTH),
-        _context(settings.admin_tls, "admin_tls", ssl.Purpose.CLIENT_AUTH),
-        _context(settings.backend_tls, "backend_tls", ssl.Purpose.SERVER_AUTH),
-        tuple(filter(None, secrets)),
-        tuple(f"{problem}, so that client has no access" for problem in keyless),
+        secrets=tuple(filter(None, secrets)),
+        warnings=tuple(f"{problem}, so that client has no access" for problem in keyless),
+        pems=pems,
     )
+    return with_contexts(credentials, settings)
+
+
+def with_contexts(credentials: Credentials, settings: Settings) -> Credentials:
+    """It reads no file, so every process makes the same. Raises ConfigError."""
+    tls, admin, backend = (_context(getattr(settings, side), side, credentials.pems) for side in _SIDES)
+    return replace(credentials, tls=tls, admin_tls=admin, backend_tls=backend)
 
 
 def without_revoked_keys(settings: Settings, credentials: Credentials) -> Credentials:
@@ -187,27 +199,42 @@ def _regular(path: Path, place: str) -> Path:
     return path
 
 
-def _context(side: CertificateSettings, section: str, purpose: ssl.Purpose) -> ssl.SSLContext | None:
+def _read_pems(settings: Settings) -> dict[Path, bytes]:
+    pems = {}
+    for section in _SIDES:
+        for name, path in getattr(settings, section):
+            try:
+                if path is not None:
+                    pems[path] = _regular(path, f"{section}.{name}").read_bytes()
+            except OSError as error:
+                raise ConfigError(f"{section}.{name}: cannot read {path}: {error.strerror}") from None
+    return pems
+
+
+def _context(side: CertificateSettings, section: str, pems: Mapping[Path, bytes]) -> ssl.SSLContext | None:
     if not (side.cert or side.ca):
         return None
 
     def refuse_password() -> str:
         raise ConfigError(f"{section}.key: the key is encrypted. Store it without a password")
 
-    try:
-        for name, path in side:
-            place = f"{section}.{name}"
-            if path is not None:
-                _regular(path, place).open("rb").close()
-        place, expected = f"{section}.ca", "certificates in PEM form"
-        context = ssl.create_default_context(purpose, cafile=side.ca)
-        if side.cert:
-            place, expected = f"{section}.cert", "a certificate and the key that belongs to it, in PEM form"
-            context.load_cert_chain(side.cert, side.key, refuse_password)
-    except ssl.SSLError:
-        raise ConfigError(f"{place}: expected {expected}") from None
-    except OSError as error:
-        raise ConfigError(f"{place}: cannot read {error.filename}: {error.strerror}") from None
+    def in_memory(path: Path) -> str:
+        """OpenSSL takes a key only by the name of a file."""
+        file = files.enter_context(os.fdopen(os.memfd_create("pem"), "wb", buffering=0))
+        file.write(pems[path])
+        return f"/proc/self/fd/{file.fileno()}"
+
+    with ExitStack() as files:
+        try:
+            place, expected = f"{section}.ca", "certificates in PEM form"
+            context = ssl.create_default_context(_SIDES[section], cafile=side.ca and in_memory(side.ca))
+            if side.cert:
+                place = f"{section}.cert"
+                expected = "a certificate and the key that belongs to it, in PEM form"
+                key = side.key and in_memory(side.key)
+                context.load_cert_chain(in_memory(side.cert), key, refuse_password)
+        except ssl.SSLError:
+            raise ConfigError(f"{place}: expected {expected}") from None
     if side.ca:
         context.verify_mode = ssl.CERT_REQUIRED
     return context

@@ -30,6 +30,7 @@ from proxy.config.values import (
 )
 
 MIB = 1024 * 1024
+MAX_WORKERS = 32
 
 
 class HealthSettings(Section):
@@ -163,6 +164,7 @@ class Settings(Section):
     port: Port = 8080
     admin_host: Host = "127.0.0.1"
     admin_port: Port = 8081
+    workers: int | None = Field(None, ge=1, le=MAX_WORKERS)
     admin_token: Key | None = None
     admin_token_file: LocalPath | None = None
     tls: ListenerTlsSettings = ListenerTlsSettings()

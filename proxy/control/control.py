@@ -4,103 +4,150 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
+from time import monotonic
 
-import aiohttp
-
-from proxy.config import Live
 from proxy.control.admin.actions import Actions
 from proxy.control.admin.api import Api
 from proxy.control.admin.events import Events
 from proxy.control.admin.guard import Guard
 from proxy.control.admin.port import build_application
 from proxy.control.admin.restarts import Restarts
+from proxy.control.admin.shapes import now
 from proxy.control.admin.starts import Starts
 from proxy.control.admin.status import FleetStatus
-from proxy.control.endpoints import Endpoints
+from proxy.control.counts import Counts
+from proxy.control.endpoints import EndpointSource
 from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.log import log_change, log_notice
 from proxy.control.fleet.metrics import FleetMetrics
 from proxy.control.fleet.reconciler import Reconciler
 from proxy.control.fleet.replicas import Replicas
+from proxy.control.handover import Handover
 from proxy.control.incidents.recorder import IncidentRecorder
 from proxy.control.kube.cluster import Cluster
-from proxy.control.page.page import StatusPage
+from proxy.control.page.page import PageFiles, StatusPage
+from proxy.control.processes import Processes
+from proxy.control.publisher import Publisher
 from proxy.control.reloading import Reloader, SettingsSource
+from proxy.control.reports import hear_reports
 from proxy.control.sidecar import Sidecar
 from proxy.control.supervise.permits import KillPermits
+from proxy.control.workers import Workers
+from proxy.diagnose.catalogue import Catalogue
 from proxy.diagnose.instances import Instance, advertise
 from proxy.diagnose.start_times import StartTimes
 from proxy.diagnose.store import default_state_dir
 from proxy.engine.client import EngineClient
+from proxy.link.backend import Change
+from proxy.link.endpoints import Endpoints
 from proxy.link.link import Link
-from proxy.link.worker import Worker
+from proxy.link.member import Member
+from proxy.link.reporter import HopReporter
+from proxy.policy.state import State
 from proxy.runtime.isolation import keep_running
-from proxy.runtime.logs import Logs
-from proxy.runtime.metrics import Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """What the launcher has read, so that a later change on disk cannot keep a new control from starting."""
+
+    settings: SettingsSource
+    catalogue: Catalogue
+    page: PageFiles
 
 
 class Control:
-    def __init__(
-        self,
-        live: Live,
-        source: SettingsSource,
-        logs: Logs,
-        session: aiohttp.ClientSession,
-        metrics: Metrics,
-        fleet: ManagedFleet,
-        incidents: IncidentRecorder,
-        link: Link,
-        worker: Worker,
-    ) -> None:
-        """`fleet` and `incidents` are control's too, but the worker is built on them. Raises ConfigError."""
-        settings, log, client = live.settings, logs.log, EngineClient(session)
-        self.live, self.worker = live, worker
-        self._log, self._fleet, self._incidents = log, fleet, incidents
+    def __init__(self, member: Member, resources: Resources) -> None:
+        """Raises ConfigError."""
+        live, logs, metrics, root = member.live, member.logs, member.metrics, member.root
+        settings, log, client = live.settings, logs.log, EngineClient(member.session)
+        self.live, self._log = live, log
         self._state_dir = settings.state_dir or default_state_dir(os.environ)
+        self.fleet = fleet = ManagedFleet(member.table)
+        self.link = link = Link(fleet, client)
+        self._incidents = incidents = IncidentRecorder(
+            settings, resources.catalogue, fleet, logs, member.session
+        )
+
+        # The other processes.
+        self.workers = workers = Workers(member.table)
+        self.processes = processes = Processes(member)
+        self._counts = counts = Counts(member, fleet, workers, processes)
+        self._publisher = Publisher(live, fleet, link, workers, root.generation)
+        hear_reports(workers, fleet, link, incidents)
 
         # The engines.
         fleet.subscribe(partial(log_change, log))
+        fleet.subscribe(self._review_quarantine)
         FleetMetrics(fleet, metrics)
         self._cluster = cluster = Cluster(live, fleet, incidents, metrics, log)
         permits = cluster.permits or KillPermits(fleet, settings.restart.max_concurrent)
-        self.replicas = replicas = Replicas(live, fleet, client, logs, incidents, permits)
+        self.replicas = replicas = Replicas(live, fleet, client, logs, incidents, permits, root)
         cluster.discover(replicas, link.directory)
-        self._sidecar = sidecar = Sidecar(live, replicas, worker, log) if settings.sidecar.dir else None
+        self._sidecar = sidecar = Sidecar(live, replicas, workers, log) if settings.sidecar.dir else None
 
         # Planned restarts, and new settings.
         events = Events()
         starts = Starts(fleet, replicas, StartTimes(self._state_dir) if self._state_dir else None, log)
-        restarts = Restarts(live, link, worker, replicas, client, starts, events, logs)
+        restarts = Restarts(live, link, workers, replicas, client, starts, events, logs)
         self._reconciler = reconciler = Reconciler(live, replicas, restarts, log)
+        self.handover = Handover(member, fleet, link, replicas, reconciler)
         guard = Guard(live, events.hang_up, log)
-        followers = [
-            each.apply_new_settings for each in (reconciler, replicas, worker, guard, sidecar) if each
-        ]
-        self.reloader = reloader = Reloader(live, source, reconciler.rollout, followers, logs)
+        followers = [each.apply_new_settings for each in (reconciler, replicas, guard, sidecar) if each]
+        self.reloader = reloader = Reloader(
+            live, resources.settings, reconciler.rollout, followers, self._spread_settings, logs
+        )
 
         # What operators see and do.
+        archive, started_at = incidents.archive, now() - timedelta(seconds=monotonic() - root.started_at)
         status = FleetStatus(
-            live, link, worker, replicas, restarts, starts, reloader, incidents.archive, events, logs.redact
+            live,
+            link,
+            workers,
+            processes,
+            counts.totals,
+            started_at,
+            replicas,
+            restarts,
+            starts,
+            reloader,
+            archive,
+            events,
+            logs.redact,
         )
-        actions = Actions(live, replicas, link.directory, worker)
+        actions = Actions(live, replicas, link.directory, workers)
         api = Api(
-            actions, status, restarts, reloader, events, incidents.archive, link.quarantine, logs.always
+            actions,
+            status,
+            restarts,
+            reloader,
+            processes,
+            self._settle,
+            events,
+            archive,
+            link.quarantine,
+            logs.always,
         )
-        self.endpoints = Endpoints(live, fleet, worker, metrics, client, sidecar)
-        self.page = StatusPage(link, logs.redact)
-        self.admin_application = build_application(guard, self.endpoints, api, self.page)
+        reporter = HopReporter(fleet, root.instance, root.started_at)
+        endpoints = Endpoints(live, fleet, reporter, EndpointSource(workers, counts, sidecar))
+        self.page = StatusPage(resources.page, fleet, counts.totals, logs.redact)
+        self.admin_application = build_application(guard, endpoints, api, self.page, counts.collect)
 
-        incidents.archive.subscribe(events.note_incident)
+        archive.subscribe(events.note_incident)
         incidents.subscribe_to_lines(starts.saw_line)
         incidents.publish(metrics)
         reloader.publish(metrics)
+        metrics.gauge("quarantined_requests", "Fingerprints now refused.", lambda: len(link.quarantine))
         metrics.gauge(
             "restarts_paused", "1 while automatic restarts are paused.", lambda: bool(replicas.paused_since)
         )
         self._jobs: list[Callable[[], Awaitable[None]]] = [
-            *(part.run for part in (replicas, reconciler, link.directory, reloader, starts, restarts)),
-            partial(events.run, status.of_fleet),
+            *(part.run for part in (restarts, replicas, reconciler, reloader, starts, counts, self.handover)),
+            partial(link.directory.run, lambda: live.settings.routing.refresh_interval),
+            partial(events.run, status.of_fleet, counts.collect),
             self.page.traffic.run,
             *cluster.jobs,
             *((sidecar.watch, sidecar.drain_when_asked) if sidecar else ()),
@@ -113,11 +160,14 @@ class Control:
             yield
 
     async def add_first_backends(self) -> None:
-        """Before the ports open. It starts no engine. Raises StartupError."""
+        """Before any request is served. It starts no engine. Raises ConfigError or StartupError."""
+        self.handover.restore()
         await self._reconciler.resolve_names()
-        self._fleet.subscribe_to_notices(partial(log_notice, self._log))
+        self.fleet.subscribe_to_notices(partial(log_notice, self._log))
         if self._sidecar:
             self._sidecar.join()
+        if not self.live.settings.kubernetes.selector:
+            self.replicas.drop_unclaimed()
 
     def advertised(self, url: str, admin_url: str) -> AbstractContextManager[None]:
         """Lets the commands on this machine find the admin port."""
@@ -130,3 +180,25 @@ class Control:
         async with asyncio.TaskGroup() as group:
             for job in self._jobs:
                 group.create_task(keep_running(job))
+
+    async def prepare_to_leave(self) -> None:
+        """For another control. Nothing may run after it."""
+        await asyncio.gather(self._incidents.flush(), self._counts.collect())
+        self._counts.save()
+        self.handover.save()
+        self._publisher.flush()
+
+    async def _spread_settings(self) -> None:
+        self.handover.apply_new_settings()
+        self._publisher.apply_new_settings()
+        self.link.directory.rebuild()
+        await self._settle()
+
+    async def _settle(self) -> None:
+        """Returns once what has been decided so far holds in every worker, and in the next control."""
+        self.handover.save()
+        await self.workers.catch_up()
+
+    def _review_quarantine(self, change: Change) -> None:
+        if change.new is State.READY:
+            self.link.quarantine.release_unless_killed({backend.command for backend in self.fleet.backends})

@@ -1,7 +1,7 @@
 """Puts changed settings, keys and certificates in force while Lifeline runs."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,9 +43,11 @@ class Reloader:
         source: SettingsSource,
         rollout: Rollout,
         listeners: list[Callable[[], None]],
+        spread: Callable[[], Awaitable[None]],
         logs: Logs,
     ) -> None:
-        """Each listener puts new settings to use."""
+        """Each listener puts new settings to use. `spread` returns once every process has those in force."""
+        self._spread = spread
         self._counts = {"ok": 0, "failed": 0}
         self._last: Reloaded | None = None
         self._rollout = rollout
@@ -107,6 +109,7 @@ class Reloader:
                 error = self._logs.redact(f"cannot read {failure.filename}: {failure.strerror}")
             if error:
                 await self._revoke_keys()
+            await self._spread()
             rollout = self._rollout
             self._last = Reloaded(
                 now(), changed, needs_restart, error, warnings, rollout.restart, rollout.outdated

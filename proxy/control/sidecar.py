@@ -11,8 +11,8 @@ from proxy.control.supervise.drivers.kubelet import KubeletDriver
 from proxy.control.supervise.pod import hooks
 from proxy.control.supervise.pod.volume import Run, Volume
 from proxy.control.supervise.sources.file import FileSource
+from proxy.control.workers import Workers
 from proxy.link.backend import Change
-from proxy.link.worker import Worker
 from proxy.policy.reconcile import Entry
 from proxy.policy.state import UP, State
 from proxy.runtime.notifier import Notifier
@@ -24,10 +24,10 @@ class Sidecar:
     _replica: Replica
     _driver: KubeletDriver
 
-    def __init__(self, live: Live, replicas: Replicas, worker: Worker, log: FilteringBoundLogger) -> None:
+    def __init__(self, live: Live, replicas: Replicas, workers: Workers, log: FilteringBoundLogger) -> None:
         self._live = live
         self._replicas = replicas
-        self._worker = worker
+        self._workers = workers
         self._log = log
         self._settings = live.settings.sidecar
         assert self._settings.dir is not None
@@ -76,8 +76,8 @@ class Sidecar:
             elif backend.state is State.READY and backend.evidence.has_served and self._served != run.boot:
                 self._served = run.boot
                 await self._note(hooks.SERVED, run.boot)
-            if self._worker.draining and self._worker.in_flight and self._is_gone():
-                await self._worker.end_all()  # In a pod that is stopping, nothing will restart it.
+            if self._workers.draining and self._workers.in_flight and self._is_gone():
+                await self._workers.end_all()  # In a pod that is stopping, nothing will restart it.
 
     async def drain_when_asked(self) -> None:
         """Until cancelled. The engine's preStop hook asks, since a sidecar's own SIGTERM comes too late."""
@@ -91,14 +91,14 @@ class Sidecar:
                 await self._looked.wait(None)
             self._log.info("the engine's container was restarted, so the pod is not stopping")
             self._add_replica()
-            self._worker.reopen()
+            self._workers.reopen()
 
     async def _drain(self) -> None:
         backend = self._replica.backend
-        self._log.info("draining, since the engine is about to stop", in_flight=self._worker.in_flight)
+        self._log.info("draining, since the engine is about to stop", in_flight=self._workers.in_flight)
         await backend.changed.until(lambda: backend.state not in UP, self._settings.drain_delay)
-        await self._worker.drain(self._live.settings.shutdown.drain_timeout)
-        await self._worker.end_all()
+        await self._workers.drain(self._live.settings.shutdown.drain_timeout)
+        await self._workers.end_all()
         self._replica.dismiss(0)  # Or its stop would be recorded as a death.
         await self._replica.has_left.wait()
 

@@ -1,13 +1,13 @@
-"""One backend as a worker has it. Each piece of its state has one writer.
+"""One backend, as control and workers both have it. Each piece of its state has one writer.
 
-- Control writes the snapshot and the observations in the evidence. Here they can only be read.
-- Leases write the traffic counters.
-- All else that a worker has to say is one of the four abstract methods.
+- Control writes the snapshot and the observations in the evidence. A worker has copies of them.
+- Leases write the traffic.
+- All else that a worker has to say is one of the abstract methods.
 """
 
 import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from time import monotonic
@@ -16,7 +16,7 @@ from typing import Any, Final
 from proxy.apis.failures import Failure
 from proxy.apis.hop import Report
 from proxy.diagnose.diagnosis import Diagnosis
-from proxy.link.lease import Lease, TrafficCounters
+from proxy.link.traffic import Traffic
 from proxy.policy import snapshot as rules
 from proxy.policy.evidence import Canary, Evidence
 from proxy.policy.health import HEALTH_LAG, Liveness, is_settled, liveness
@@ -57,8 +57,8 @@ def _read_only(path: str) -> Any:
 
 class Backend(ABC):
     snapshot: Final[Snapshot] = _read_only("_snapshot")
-    traffic: Final[TrafficCounters] = _read_only("_traffic")
-    leases: Final[Set[Lease]] = _read_only("_traffic.leases")
+    traffic: Final[Traffic] = _read_only("_traffic")
+    in_flight: Final[int] = _read_only("_traffic.in_flight")  # In all workers.
 
     # `Snapshot` describes these.
     name: Final[str] = _read_only("_snapshot.name")
@@ -67,7 +67,6 @@ class Backend(ABC):
     supervised: Final[bool] = _read_only("_snapshot.supervised")
     command: Final[str] = _read_only("_snapshot.command")
     server_name: Final[str | None] = _read_only("_snapshot.server_name")
-    tls: Final[ssl.SSLContext | None] = _read_only("_snapshot.tls")
     authorization: Final[str | None] = _read_only("_snapshot.authorization")
     weight: Final[float] = _read_only("_snapshot.weight")
     max_concurrent: Final[int | None] = _read_only("_snapshot.max_concurrent")
@@ -83,9 +82,11 @@ class Backend(ABC):
     incident: Final[str | None] = _read_only("_snapshot.incident")
     driven: Final[bool] = _read_only("_snapshot.driven")
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, column: int, snapshot: Snapshot, traffic: Traffic) -> None:
+        self.column: Final = column  # Its place in the table, and its name between processes.
+        self.tls: ssl.SSLContext | None = None
         self._snapshot = snapshot
-        self._traffic = TrafficCounters()
+        self._traffic = traffic
         self.changed: Final = Notifier()  # A probe result or a change of state.
         self.attachments: Final[dict[object, Any]] = {}  # See PerBackend.
 
@@ -93,6 +94,9 @@ class Backend(ABC):
     @abstractmethod
     def evidence(self) -> Evidence:
         """Of the engine's present run."""
+
+    def use_tls(self, context: ssl.SSLContext | None) -> None:
+        self.tls = context
 
     # What a worker tells control.
 
@@ -109,8 +113,12 @@ class Backend(ABC):
         """Asks for a health check now, and perhaps a canary. Asking does not count against the engine."""
 
     @abstractmethod
-    def condemn(self, reason: str) -> bool:
-        """Asks for the restart of an engine that still answers. False if nothing will do that."""
+    def condemn(self, reason: str) -> object:
+        """Asks for the restart of an engine that still answers."""
+
+    @abstractmethod
+    def note_emptied(self) -> None:
+        """A worker's last request has left it, and it is drained."""
 
     # What follows from the snapshot and the evidence.
 

@@ -2,6 +2,7 @@
 
 from proxy.apis.errors import Code
 from proxy.runtime.metrics import Metrics
+from proxy.runtime.totals import Totals
 
 LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 REFUSED = frozenset(
@@ -27,14 +28,13 @@ class RequestCounters:
         for outcome in REFUSED:
             self.refused.labels(outcome)
 
-    def totals(self) -> dict[str, int]:
-        counters = {
-            "finished": self.finished,
-            "saved": self.saved,
-            "lost": self.lost,
-            "refused": self.refused,
-        }
-        return {
-            name: sum(int(sample.value) for family in counter.collect() for sample in family.samples)
-            for name, counter in counters.items()
-        }
+
+def request_totals(totals: Totals) -> dict[str, int]:
+    names = {"finished": "", "saved": "_saved", "lost": "_lost", "refused": "_refused"}
+    return {name: totals.value(f"lifeline_requests{suffix}") for name, suffix in names.items()}
+
+
+def first_token_buckets(totals: Totals) -> list[tuple[float, int]]:
+    """Each has a bound, and the number of streams whose first token came within it. Bounds repeat."""
+    samples = totals.samples("lifeline_time_to_first_token_seconds")
+    return [(float(labels["le"]), int(value)) for _, labels, value in samples if "le" in labels]

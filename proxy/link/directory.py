@@ -1,6 +1,11 @@
-"""Which backends serve which models. It is kept while an engine is down, so that its models are held."""
+"""Which backends serve which models. It is kept while an engine is down, so that its models are held.
+
+Each process has one, and tells the others what it learns. Control's asks the engines at intervals, and a
+worker's only when a request needs to know.
+"""
 
 import asyncio
+import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,10 +17,12 @@ from proxy.config.credentials import digest
 from proxy.engine.client import UNAUTHORIZED, EngineClient, NoReplyError, Reply
 from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Fleet, Notice
+from proxy.link.messages import Listed
 from proxy.link.per_backend import PerBackend
 from proxy.link.pool import Pool
 from proxy.policy.evidence import NEVER
 from proxy.policy.state import UP, State
+from proxy.runtime.isolation import notify
 from proxy.runtime.notifier import Notifier
 
 Card = dict[str, Any]
@@ -32,26 +39,49 @@ class _Listing:
     cards: dict[str, Card] | None = None  # None until the engine has given them.
     wants_key: bool = False
     accepted: set[bytes] = field(default_factory=set)  # Digests of the credentials that it has taken.
+    key_changes: int = 0  # How often it has refused one of those.
     allows_any_origin: bool | None = None
     root: str | None = None  # The root path that it was last found to have.
     listed_at: float = field(default_factory=monotonic)
     asked_at: float = NEVER
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
+    def essentials(self) -> object:
+        return self.cards and list(self.cards), self.wants_key, self.allows_any_origin, self.key_changes
+
 
 class Directory:
-    def __init__(self, fleet: Fleet, client: EngineClient, interval: Callable[[], float]) -> None:
+    def __init__(self, fleet: Fleet, client: EngineClient) -> None:
         self.unlisted = Pool()  # The backends whose models are unknown, and so may be any.
         self._fleet = fleet
         self._client = client
-        self._interval = interval
         self._listings = PerBackend(_Listing)
         self._departed: list[Backend] = []
         self._pools: dict[str, Pool] = {}
         self._newcomers: set[Backend] = set()
         self._arrival = Notifier()
+        self._listeners: list[Callable[[Listed], None]] = []
         fleet.subscribe(self._on_change)
         fleet.subscribe_to_notices(self._on_notice)
+
+    def subscribe(self, listener: Callable[[Listed], None]) -> None:
+        """It is told whenever this process has heard something new from an engine."""
+        self._listeners.append(listener)
+
+    def listed(self, backend: Backend) -> Listed:
+        known = self._listings[backend]
+        cards = json.dumps(known.cards).encode()
+        return Listed(backend.column, cards, known.wants_key, known.allows_any_origin, known.key_changes)
+
+    def learn(self, backend: Backend, news: Listed) -> None:
+        """From another process."""
+        listing = self._listings[backend]
+        if news.key_changes != listing.key_changes:
+            listing.accepted.clear()
+        listing.wants_key, listing.key_changes = news.wants_key, news.key_changes
+        if cards := json.loads(news.cards):
+            listing.allows_any_origin = news.allows_any_origin
+            self._set_cards(listing, cards)
 
     @property
     def is_empty(self) -> bool:
@@ -177,20 +207,20 @@ class Directory:
             return None
         return max((self._listings[backend].listed_at for backend in backends), default=None)
 
-    async def run(self) -> None:
-        """Until cancelled."""
+    async def run(self, interval: Callable[[], float]) -> None:
+        """Until cancelled. Only in control."""
         everyone_at = NEVER
         async with asyncio.TaskGroup() as group:
             while True:
                 due, self._newcomers = self._newcomers, set()
-                if monotonic() >= everyone_at + self._interval():
+                if monotonic() >= everyone_at + interval():
                     due |= {backend for backend in self._fleet.backends if backend.state is State.READY}
                     everyone_at = monotonic()
                 for backend in due:
                     if backend.authorization or not self._listings[backend].wants_key:
                         group.create_task(self._ask_anew(backend, backend.authorization, monotonic()))
                 # A reload may shorten the interval.
-                time_left = min(everyone_at + self._interval() - monotonic(), 1)
+                time_left = min(everyone_at + interval() - monotonic(), 1)
                 await self._arrival.until(lambda: self._newcomers, time_left)
 
     def rebuild(self) -> None:
@@ -233,20 +263,27 @@ class Directory:
             authorization, backend, "/v1/models", QUESTION_TIMEOUT, None, {"Origin": _ANY_ORIGIN}
         )
         listing, mark = self._listings[backend], digest(authorization or "")
+        before = listing.essentials()
         if reply.status in UNAUTHORIZED:
             listing.wants_key = True
             if mark in listing.accepted:  # Its keys have changed.
                 listing.accepted.clear()
+                listing.key_changes += 1
         elif cards := _read_cards(reply):
             listing.wants_key &= authorization is not None
             listing.allows_any_origin = reply.headers.get("access-control-allow-origin") in ("*", _ANY_ORIGIN)
             if len(listing.accepted) >= MAX_ACCEPTED:
                 listing.accepted.pop()
             listing.accepted.add(mark)
-            before, listing.cards = listing.cards, cards
-            if before is None or before.keys() != cards.keys():
-                self.rebuild()
+            self._set_cards(listing, cards)
+        if listing.essentials() != before:
+            notify(self._listeners, self.listed(backend))
         return reply.status
+
+    def _set_cards(self, listing: _Listing, cards: dict[str, Card]) -> None:
+        before, listing.cards = listing.cards, cards
+        if before is None or before.keys() != cards.keys():
+            self.rebuild()
 
     def _on_change(self, change: Change) -> None:
         if change.new is State.READY and change.old not in UP:
@@ -257,6 +294,8 @@ class Directory:
             self._arrival.fire()
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
+        if notice is Notice.LEFT:
+            self._newcomers.discard(backend)
         if notice is Notice.LEFT and backend.snapshot.expects_successor:
             self._departed.append(backend)
         elif notice is Notice.FORGOTTEN and backend in self._departed:

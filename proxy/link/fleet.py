@@ -1,4 +1,4 @@
-"""All the backends, and the one place where their changes are announced. Only control changes the list."""
+"""All the backends, and the one place where their changes are announced. Control decides the list."""
 
 from collections.abc import Callable
 from enum import StrEnum
@@ -6,6 +6,7 @@ from typing import Final
 
 from proxy.link.backend import Backend, Change
 from proxy.link.pool import Pool
+from proxy.runtime.isolation import notify
 from proxy.runtime.notifier import Notifier
 
 
@@ -35,3 +36,12 @@ class Fleet(Pool):
 
     def subscribe_to_notices(self, listener: Callable[[Backend, Notice], None]) -> None:
         self._notice_listeners.append(listener)
+
+    def announce(self, change: Change) -> None:
+        notify(self._listeners, change)
+
+    def give_notice(self, backend: Backend, notice: Notice) -> None:
+        notify(self._notice_listeners, backend, notice)
+        if notice is Notice.FORGOTTEN:
+            backend.attachments.clear()  # The id of a stored response may point to it for much longer.
+        self.changed.fire()

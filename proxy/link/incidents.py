@@ -1,13 +1,12 @@
 """What the request path tells control for the record of a death."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Protocol
+from enum import StrEnum, auto
 
 from proxy.link.backend import Backend
 
 
-class Fate(Enum):
+class Fate(StrEnum):
     SAVED = auto()
     LOST = auto()
     REFUSED = auto()
@@ -36,13 +35,3 @@ class Encounter:
     backend: Backend
     deaths_before: int
     at: float
-
-
-class Incidents(Protocol):
-    def count_request(self, result: Result, encounters: list[Encounter]) -> None: ...
-
-    def count_wait(self, result: Result, backends: list[Backend], since: float) -> None: ...
-
-    def note_suspect(
-        self, backend: Backend, request_id: str, fingerprint: str, verdict: str, key: str | None
-    ) -> None: ...

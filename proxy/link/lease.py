@@ -1,13 +1,14 @@
-"""The counters that change with each request, and the lease through which a request writes them."""
+"""A request's entry in its backend's traffic."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
+from operator import setitem
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
 
 from proxy.apis.failures import Failure
 from proxy.apis.routes import Task
-from proxy.policy.evidence import NEVER
+from proxy.link.traffic import ANSWERING, BACKLOG_AT, LEASES, OUTPUT_AT, TASK, TASKS, WORK, WORK_CHANGED_AT
 
 if TYPE_CHECKING:
     from proxy.link.backend import Backend
@@ -23,28 +24,7 @@ class ActiveRequest(Protocol):
         """It should go to another ready backend, if it safely can."""
 
 
-@dataclass(slots=True)
-class TrafficCounters:
-    """Of one run of one engine. Only leases write them, and control reads them."""
-
-    leases: set["Lease"] = field(default_factory=set)  # Those of earlier runs too, until they are released.
-    task: Task | None = None  # What the model last did for a client.
-    work: int = 0  # The requests that wait for the engine.
-    answering: int = 0  # The part of `work` that is in mid-answer.
-    work_changed_at: float = NEVER  # When `work` last left or reached zero.
-    output_at: float = NEVER
-    backlog_at: float = NEVER  # The same, for streams whose readers have held them back.
-
-    def note_output_at(self, now: float) -> None:
-        self.output_at = now
-
-    def for_next_run(self) -> "TrafficCounters":
-        return TrafficCounters(self.leases, self.task)
-
-
 class Lease:
-    """A request's stay on a backend."""
-
     __slots__ = (
         "_answering",
         "_backend",
@@ -68,6 +48,7 @@ class Lease:
         self._task = task  # None if the request gives the model no work.
         self._owed = self._answering = self.was_held_back = False
         self._traffic.leases.add(self)
+        self._traffic.cells[LEASES] = len(self._traffic.leases)
         self.set_waiting(True)
 
     @property
@@ -80,34 +61,33 @@ class Lease:
         owed = waiting and self._task is not None
         if owed == self._owed:
             return
-        traffic, change = self._traffic, 1 if owed else -1
-        if not traffic.work or not traffic.work + change:
-            traffic.work_changed_at = monotonic()
-        traffic.work += change
-        traffic.answering += change if self._answering else 0
+        cells, change = self._traffic.run_cells, 1 if owed else -1
+        if not cells[WORK] or not cells[WORK] + change:
+            cells[WORK_CHANGED_AT] = monotonic()
+        cells[WORK] += change
+        cells[ANSWERING] += change if self._answering else 0
         self._owed = owed
 
     @property
     def note_output_at(self) -> Callable[[float], None]:
         """What `record_progress` comes to after its first call, as long as the request is not held back."""
-        return (self._traffic if self._task else TrafficCounters()).note_output_at
+        return partial(setitem, self._traffic.run_cells if self._task else {}, OUTPUT_AT)
 
     def record_progress(self) -> None:
         if self._task is None:
             return
-        if self.was_held_back:
-            self._traffic.backlog_at = monotonic()
-        else:
-            self._traffic.output_at = monotonic()
+        traffic = self._traffic
+        traffic.run_cells[BACKLOG_AT if self.was_held_back else OUTPUT_AT] = monotonic()
         if not self._answering:
             self._answering = True
-            self._traffic.answering += self._owed
-            if self._task is not Task.OTHER:
-                self._traffic.task = self._task
+            traffic.run_cells[ANSWERING] += self._owed
+            if self._task in TASKS:
+                traffic.cells[TASK] = TASKS.index(self._task)
 
     def release(self) -> None:
         self.set_waiting(False)
-        self._task = None
-        self._traffic.leases.discard(self)
-        if not self._traffic.leases and self._backend.drains:
-            self._backend.changed.fire()
+        self._task, traffic = None, self._traffic
+        traffic.leases.discard(self)
+        traffic.cells[LEASES] = len(traffic.leases)
+        if not traffic.leases and self._backend.drains:
+            self._backend.note_emptied()

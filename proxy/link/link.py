@@ -1,17 +1,13 @@
-"""All that control and workers share."""
+"""What control has, and each worker has a copy of."""
 
-from proxy.config import Live
 from proxy.engine.client import EngineClient
-from proxy.link.counters import RequestCounters
 from proxy.link.directory import Directory
 from proxy.link.fleet import Fleet
 from proxy.link.quarantine import Quarantine
-from proxy.runtime.metrics import Metrics
 
 
 class Link:
-    def __init__(self, live: Live, fleet: Fleet, client: EngineClient, metrics: Metrics) -> None:
+    def __init__(self, fleet: Fleet, client: EngineClient) -> None:
         self.fleet = fleet
-        self.directory = Directory(self.fleet, client, lambda: live.settings.routing.refresh_interval)
+        self.directory = Directory(fleet, client)
         self.quarantine = Quarantine()
-        self.counters = RequestCounters(metrics)

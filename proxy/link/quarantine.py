@@ -1,9 +1,11 @@
 """The requests that are refused on arrival, each for a set time."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from proxy.apis.errors import Code, ProxyError
+from proxy.runtime.isolation import notify
 
 MAX_ENTRIES = 1000
 MAX_KEPT_BYTES = 64 * 1024 * 1024
@@ -22,8 +24,7 @@ class Entry:
     refused: int = 0
     body: bytes | None = field(default=None, repr=False)  # Only with `poison.keep_requests`.
 
-    def refuse(self) -> ProxyError:
-        self.refused += 1
+    def refusal(self) -> ProxyError:
         minutes = max((self.until - time.time()) / 60, 1)
         message = (
             f"At least two engines died on this request, so it is refused for {minutes:.0f} min. "
@@ -33,8 +34,15 @@ class Entry:
 
 
 class Quarantine:
+    """Control has the list, and each worker has a copy."""
+
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}  # Oldest first.
+        self._listeners: list[Callable[[], None]] = []
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        """It is told of each entry that is added or released."""
+        self._listeners.append(listener)
 
     def __len__(self) -> int:
         if self._entries:  # Each request asks.
@@ -58,10 +66,23 @@ class Quarantine:
             kept += len(other.body or b"")
             if kept > MAX_KEPT_BYTES:
                 other.body = None
+        notify(self._listeners)
 
-    def release(self, fingerprint: str) -> bool:
-        self._expire()
-        return self._entries.pop(fingerprint, None) is not None
+    def replace_all(self, entries: list[Entry]) -> None:
+        self._entries = {entry.fingerprint: entry for entry in entries}
+        notify(self._listeners)
+
+    def count_refusal(self, fingerprint: str) -> None:
+        if entry := self._entries.get(fingerprint):
+            entry.refused += 1
+
+    def set_refusals(self, fingerprint: str, count: int) -> None:
+        if entry := self._entries.get(fingerprint):
+            entry.refused = count
+
+    def release(self, fingerprint: str) -> None:
+        if self._entries.pop(fingerprint, None):
+            notify(self._listeners)
 
     def release_unless_killed(self, commands: set[str]) -> None:
         """A verdict holds only for engines that are run as its victims were."""

@@ -1,6 +1,5 @@
 """Sums up the fleet for a Lifeline that stands in front of this one."""
 
-import secrets
 from time import monotonic
 
 from proxy.apis.hop import LONGEST_TEXT, Cause, Report
@@ -16,10 +15,11 @@ _BEST_FIRST = (
 
 
 class HopReporter:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, instance: str, began: float) -> None:
+        """All of a Lifeline's processes give the same `instance` and `began`."""
         self._fleet = fleet
-        self._instance = secrets.token_hex(8)
-        self._began = monotonic()
+        self._instance = instance
+        self._began = began
 
     def report(self, *, is_stopping: bool) -> Report:
         fleet = self._fleet

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Protocol
 
 from proxy.engine.metrics import EngineStats
@@ -10,7 +10,7 @@ from proxy.engine.metrics import EngineStats
 NEVER = -math.inf
 
 
-class Health(Enum):
+class Health(StrEnum):
     UNKNOWN = auto()
     OK = auto()
     FAILING = auto()  # 5xx: the engine's own word.
@@ -20,7 +20,7 @@ class Health(Enum):
     ODD = auto()  # Any other status: probably the wrong address or key.
 
 
-class Canary(Enum):
+class Canary(StrEnum):
     """How a request of Lifeline's own ended. No client can shape these answers."""
 
     NONE = auto()
@@ -73,6 +73,7 @@ class Observations:
     stuck_since: float | None = None
     down_since: float | None = None  # The last progress, for as long as the engine is stalled.
 
+    reported_at: float = NEVER  # When a worker last told of a failed request.
     suspected_at: float = NEVER
     death_claimed_at: float = NEVER
     health_wanted_at: float = NEVER
@@ -80,7 +81,7 @@ class Observations:
 
 
 class Traffic(Protocol):
-    """The requests' part of the evidence. `proxy.link.lease` counts it, and describes each counter."""
+    """The requests' part of the evidence. `proxy.link.traffic` describes each counter."""
 
     @property
     def work(self) -> int: ...

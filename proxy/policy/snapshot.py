@@ -1,6 +1,5 @@
 """What control has decided about one backend, and the questions that follow from it. No I/O."""
 
-import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -32,7 +31,6 @@ class Snapshot:
     supervised: bool = False  # Its engine is Lifeline's own child.
     command: str = ""  # A digest of how its engine is run, where Lifeline knows that.
     server_name: str | None = None  # For TLS and the Host header, if the url has a bare address.
-    tls: ssl.SSLContext | None = None
     authorization: str | None = field(default=None, repr=False)  # For Lifeline's own requests.
     weight: float = 1.0
     max_concurrent: int | None = None

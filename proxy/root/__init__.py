@@ -1,1 +1,1 @@
-"""Starts Lifeline, and holds each engine's process tree."""
+"""The top process, the launcher that forks control and workers, and the keeper of an engine's processes."""

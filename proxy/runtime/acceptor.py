@@ -31,11 +31,16 @@ class Acceptor:
         listening.setblocking(False)
         self._listen()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """The connections that it has accepted go on."""
         if self._pause is not None:
             self._pause.cancel()
-        self._loop.remove_reader(self._listening.fileno())
-        self._listening.close()
+        if self._listening.fileno() >= 0:
+            self._loop.remove_reader(self._listening.fileno())
+            self._listening.close()
+
+    def close(self) -> None:
+        self.stop()
         for task in self._opening:
             task.cancel()
 

@@ -102,6 +102,11 @@ class Connections:
     def __init__(self) -> None:
         self.open: dict[int, ClientSocket] = {}  # By descriptor.
         self.idle_since: OrderedDict[ClientSocket, float] = OrderedDict()
+        self.may_be_reused = True
+
+    def end_reuse(self) -> None:
+        """Each answer from now on is the last on its connection."""
+        self.may_be_reused = False
 
     def find(self, transport: asyncio.Transport | None) -> "ClientSocket | None":
         if transport is None or transport.is_closing():

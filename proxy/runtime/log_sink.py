@@ -1,5 +1,6 @@
 """Writes lines to a descriptor from a thread, so that a stalled reader blocks no request and no engine."""
 
+import fcntl
 import os
 import select
 import threading
@@ -11,8 +12,10 @@ CLOSE_TIMEOUT = 2.0
 
 
 class LogSink:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, lock: int | None = None) -> None:
+        """Processes that share `descriptor` take turns by locking the file `lock`, so no line is split."""
         self.dropped = 0
+        self._lock = lock
         self._descriptor = descriptor
         self._lines: deque[bytes] = deque()
         # Each counter has one writer, so neither needs a lock.
@@ -47,9 +50,15 @@ class LogSink:
                 self._wake.wait()
                 self._wake.clear()
             batch = b"".join([self._lines.popleft() for _ in range(len(self._lines))])
+            self._set_lock(fcntl.LOCK_EX)
             self._write(memoryview(batch))
+            self._set_lock(fcntl.LOCK_UN)
             self._written += len(batch)
             self._closing.wait(BATCH_WINDOW)
+
+    def _set_lock(self, operation: int) -> None:
+        if self._lock is not None:
+            fcntl.lockf(self._lock, operation)
 
     def _write(self, data: memoryview) -> None:
         while data:

@@ -30,8 +30,8 @@ _SHORTEST_SECRET = 6  # Blanking a key like "1" would only garble the log.
 
 
 class Logs:
-    def __init__(self, settings: LogSettings, secrets: Iterable[str]) -> None:
-        self.sink = LogSink(sys.stderr.fileno())
+    def __init__(self, settings: LogSettings, secrets: Iterable[str], lock: int | None = None) -> None:
+        self.sink = LogSink(sys.stderr.fileno(), lock)
         self.internal_errors = 0
         terminal = sys.stderr.isatty()
         self._console = settings.format == "console" or (settings.format == "auto" and terminal)

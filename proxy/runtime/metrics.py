@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from proxy import __version__
+from proxy.runtime.totals import Family
 
 Samples = Iterable[tuple[Sequence[str], float]]  # Each with its labels' values.
 
@@ -47,8 +48,13 @@ class Metrics:
 
         self.registry.register(_Reading(CounterMetricFamily, name, description, (label,), read))
 
-    def render(self) -> bytes:
-        return prometheus.generate_latest(self.registry)
+    def collect(self) -> list[Family]:
+        return [
+            Family(
+                one.name, one.type, one.documentation, [(*each[:2], float(each[2])) for each in one.samples]
+            )
+            for one in self.registry.collect()
+        ]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,10 +11,12 @@ from proxy.apis.hop import Relayed
 from proxy.config import Live
 from proxy.engine.client import NoReplyError
 from proxy.link.backend import VERDICT_WAIT, Backend, Drain
+from proxy.link.messages import Topic
 from proxy.policy.poison import LOG_LAG
 from proxy.policy.retry import RetryBudget, RetryFacts, blames_engine, reached_no_engine, why_not_to_retry
 from proxy.worker.attempt import Attempt, Outcome
 from proxy.worker.call import Call
+from proxy.worker.copies.connection import ControlConnection
 from proxy.worker.errors import after_failure
 from proxy.worker.history import FailedAttempt
 from proxy.worker.poison.detector import PoisonDetector
@@ -32,8 +34,15 @@ _LEFT = Failure(FailureKind.STALLED, "the client left")
 
 class Retrier:
     def __init__(
-        self, live: Live, router: Router, scheduler: Scheduler, poison: PoisonDetector, recorder: Recorder
+        self,
+        live: Live,
+        router: Router,
+        scheduler: Scheduler,
+        poison: PoisonDetector,
+        recorder: Recorder,
+        control: ControlConnection,
     ) -> None:
+        self._control = control
         self._live = live
         self._router = router
         self._scheduler = scheduler
@@ -153,6 +162,7 @@ class Retrier:
     async def _hear_sidecar(self, call: Call, backend: Backend, error: Relayed) -> None:
         """The error came from another Lifeline, which knows more of its engine. Raises ProxyError."""
         backend.report_sidecar(error.engine)
+        await self._control.ask(Topic.NOTHING, LOG_LAG)  # Control's word on that makes for a better retry.
         if error.code == Code.REQUEST_QUARANTINED.label:
             raise self._poison.quarantine(call, error.cause, error.incident)
         if error.restarting:

@@ -6,7 +6,8 @@ import kubernetes_asyncio  # noqa: F401
 
 import proxy.cli.main
 import proxy.engine.wrapping
-import proxy.root.runner
+import proxy.root.launcher
+import proxy.root.start
 import proxy.sim.cli
 import proxy.sim.server  # noqa: F401
 from proxy.diagnose.catalogue import load_catalogue

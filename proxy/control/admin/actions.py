@@ -9,9 +9,9 @@ from proxy.control.admin.replies import Code, RefusalError
 from proxy.control.admin.shapes import DrainOrder, PauseOutcome, now
 from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.supervise.supervisor import Supervisor
+from proxy.control.workers import Workers
 from proxy.link.backend import Drain
 from proxy.link.directory import Directory
-from proxy.link.worker import Worker
 from proxy.policy.state import DOWN, State
 
 NAMES_SHOWN = 8
@@ -22,7 +22,7 @@ class Actions:
     live: Live
     replicas: Replicas
     directory: Directory
-    worker: Worker
+    workers: Workers
 
     def named(self, name: str) -> Replica:
         """Raises RefusalError."""
@@ -43,8 +43,8 @@ class Actions:
         timeout = self.live.settings.routing.drain_timeout if timeout is None else timeout
         backend.drain(Drain.OPERATOR, timeout)
         said = f"{backend.name} gets no new requests."
-        if backend.leases:
-            left = counted(len(backend.leases), "request")
+        if backend.in_flight:
+            left = counted(backend.in_flight, "request")
             said += f" It still has {left}. After {timeout:g}s, those that safely can will move."
         if stood_alone:
             said += " No other backend is ready for its models, so their requests will fail."
@@ -64,7 +64,7 @@ class Actions:
         return said
 
     def reset(self, replica: Replica) -> str:
-        backend, supervisor = replica.backend, require_supervisor(replica, self.worker)
+        backend, supervisor = replica.backend, require_supervisor(replica, self.workers)
         if backend.state not in DOWN and backend.state is not State.STARTING:
             message = f"{backend.name} is {backend.shown_state}, so there is no failure to reset."
             raise RefusalError(Code.CONFLICT, message)
@@ -86,7 +86,7 @@ class Actions:
         )
 
 
-def require_supervisor(replica: Replica, worker: Worker) -> Supervisor:
+def require_supervisor(replica: Replica, workers: Workers) -> Supervisor:
     """The one that would take an order for it now. Raises RefusalError."""
     name, supervisor = replica.backend.name, replica.supervisor
     if supervisor is None:
@@ -95,7 +95,7 @@ def require_supervisor(replica: Replica, worker: Worker) -> Supervisor:
             f"Lifeline cannot restart {name}: it has no command and no driver. Drain it, restart its "
             "engine yourself and undrain it, or give it a driver in the settings.",
         )
-    if worker.draining:
+    if workers.draining:
         raise RefusalError(Code.CONFLICT, "Lifeline is stopping.")
     if replica.backend.is_leaving:
         raise RefusalError(Code.CONFLICT, f"{name} is leaving the fleet.")

@@ -1,7 +1,7 @@
 """The routes under /admin/v1. Each action is logged and announced, whether it is done or refused."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -19,6 +19,7 @@ from proxy.control.admin.replies import Code, RefusalError, reply
 from proxy.control.admin.restarts import Restarts
 from proxy.control.admin.status import FleetStatus
 from proxy.control.incidents.archive import Archive
+from proxy.control.processes import Processes
 from proxy.control.reloading import Reloader
 from proxy.diagnose.incident import NAME_BYTES, Incident, clip
 from proxy.link.quarantine import Entry, Quarantine
@@ -40,6 +41,8 @@ class Api:
     status: FleetStatus
     restarts: Restarts
     reloader: Reloader
+    processes: Processes
+    settle: Callable[[], Awaitable[None]]  # Returns once an action holds in every process.
     events: Events
     archive: Archive
     quarantine: Quarantine
@@ -86,6 +89,8 @@ class Api:
                       actions.unpause, shapes.PauseOutcome),
             Operation("reload", "POST", "/reload", "Read the settings, keys and certificates again.",
                       self._reload, shapes.Reloaded, order, refusals=(Code.RELOAD_FAILED,)),
+            Operation("upgrade", "POST", "/upgrade", "Begin to switch to the installed version.",
+                      self._upgrade, shapes.Upgrade, None, 202, (Code.CONFLICT,)),
             Operation("list_incidents", "GET", "/incidents", "Those in the state directory.",
                       self._incidents, shapes.IncidentList, query=_INCIDENT_QUERY),
             Operation("get_incident", "GET", "/incidents/{id}", "One incident, with its evidence.",
@@ -119,8 +124,10 @@ class Api:
         except RefusalError as refusal:
             self._record(operation, request, peer, body, "refused", refusal.detail)
             return refusal.reply()
+        answer = reply(result, operation.status)
         self._record(operation, request, peer, body, "ok", getattr(result, "detail", "Done."))
-        return reply(result, operation.status)
+        await self.settle()
+        return answer
 
     def _record(
         self,
@@ -148,6 +155,11 @@ class Api:
         if reloaded.error:
             raise RefusalError(Code.RELOAD_FAILED, f"The old settings stay in force: {reloaded.error}")
         return reloaded
+
+    async def _upgrade(self) -> shapes.Upgrade:
+        if any(each.state == "running" for each in self.restarts.recent()):
+            raise RefusalError(Code.CONFLICT, "A restart is under way. Wait for its end, or cancel it.")
+        return await self.processes.begin_upgrade()
 
     async def _incidents(self, request: Request) -> shapes.IncidentList:
         limit, backend = request.query.get("limit", str(DEFAULT_INCIDENTS)), request.query.get("backend")

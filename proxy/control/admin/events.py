@@ -1,7 +1,7 @@
 """The live event stream. A reader that falls behind is dropped, and holds up nothing."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -61,7 +61,7 @@ class Events:
         self._is_status_stale = True
         self._changed.fire()
 
-    async def run(self, status: Callable[[], Status]) -> None:
+    async def run(self, status: Callable[[], Status], refresh: Callable[[], Awaitable[None]]) -> None:
         """Until cancelled."""
         while True:
             await self._changed.until(lambda: self._is_status_stale, STATUS_EVERY if self._readers else None)
@@ -69,9 +69,10 @@ class Events:
             for incident in changed.values():
                 self.publish("incident", IncidentSummary.of(incident))
             self._is_status_stale = False
-            if readers := self._readers_of("status"):
+            if self._readers_of("status"):
+                await refresh()
                 frame = _frame("status", status())
-                for reader in readers:
+                for reader in self._readers_of("status"):
                     reader.status = frame
                     reader.changed.fire()
             await asyncio.sleep(STATUS_SPACING)

@@ -1,18 +1,24 @@
 """The admin port's application. Every route sits behind the guard."""
 
+from collections.abc import Awaitable, Callable
+
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from proxy.control.admin.api import Api
 from proxy.control.admin.guard import Guard
 from proxy.control.admin.replies import SAFE_HEADERS, Code, RefusalError
-from proxy.control.endpoints import PATHS, Endpoints
 from proxy.control.page.page import StatusPage
+from proxy.link.endpoints import PATHS, Endpoints
 
 OPEN_PATHS = ("/metrics", "/livez")
 
 
-def build_application(guard: Guard, endpoints: Endpoints, api: Api, page: StatusPage) -> web.Application:
+def build_application(
+    guard: Guard, endpoints: Endpoints, api: Api, page: StatusPage, refresh: Callable[[], Awaitable[None]]
+) -> web.Application:
+    """`refresh` returns once control knows all that the workers have done so far."""
+
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
@@ -20,6 +26,8 @@ def build_application(guard: Guard, endpoints: Endpoints, api: Api, page: Status
                 guard.check(request, is_public=page.is_public(request), is_probe=request.path in PATHS)
             if page.lacks(request):
                 raise web.HTTPNotFound
+            if request.path not in PATHS and not page.is_public(request):
+                await refresh()
             return await handler(request)
         except RefusalError as refusal:
             return refusal.reply()

@@ -12,10 +12,10 @@ from proxy.control.admin.shapes import Restart, RestartOrder, RestartStep
 from proxy.control.fleet.probes import until_gone
 from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.supervise.drivers.base import DriverError
+from proxy.control.workers import Workers
 from proxy.engine.client import EngineClient
 from proxy.link.backend import Change, Drain
 from proxy.link.link import Link
-from proxy.link.worker import Worker
 from proxy.policy.rollout import plan_drain
 from proxy.policy.state import UP, State
 
@@ -45,7 +45,7 @@ class NewSettings(Protocol):
 class Replacement:
     live: Live
     link: Link
-    worker: Worker
+    workers: Workers
     replicas: Replicas
     client: EngineClient
     replica: Replica  # The one that is being replaced, and later the one that takes its place.
@@ -58,7 +58,7 @@ class Replacement:
         """Raises StoppedError or RefusalError if a new engine could not be started."""
         if self.new_settings:
             return  # The reload has checked them.
-        driver = require_supervisor(self.replica, self.worker).driver
+        driver = require_supervisor(self.replica, self.workers).driver
         if self.replica.backend.state in UP and not self.order.force:
             try:
                 await driver.check()
@@ -97,10 +97,10 @@ class Replacement:
             raise StoppedError(plan)
         backend.drain(Drain.RESTART, plan.move_after)
         await asyncio.sleep(LEASE_LAG)
-        await backend.changed.until(lambda: not backend.leases, plan.give_up_after)
-        if backend.leases and not order.force:
+        await backend.changed.until(lambda: not backend.in_flight, plan.give_up_after)
+        if backend.in_flight and not order.force:
             raise StoppedError(
-                f"{counted(len(backend.leases), 'request')} on it could neither finish nor move within "
+                f"{counted(backend.in_flight, 'request')} on it could neither finish nor move within "
                 f"{plan.give_up_after:.0f}s, so it was left running. Try later, or give --force."
             )
 
@@ -108,7 +108,7 @@ class Replacement:
         """Raises StoppedError or RefusalError unless the new engine serves."""
         if self.new_settings is None:
             gone = partial(until_gone, self.replica.backend, self.client)
-            require_supervisor(self.replica, self.worker).order_restart(
+            require_supervisor(self.replica, self.workers).order_restart(
                 "an operator asked for a restart", gone
             )
             await self._await_start()

@@ -15,10 +15,10 @@ from proxy.control.admin.replies import Code, RefusalError
 from proxy.control.admin.shapes import Restart, RestartOrder, RestartState, RestartStep, now
 from proxy.control.admin.starts import Starts
 from proxy.control.fleet.replicas import Replica, Replicas
+from proxy.control.workers import Workers
 from proxy.engine.client import EngineClient
 from proxy.link.backend import Backend
 from proxy.link.link import Link
-from proxy.link.worker import Worker
 from proxy.policy.rollout import reason_to_skip
 from proxy.runtime.isolation import contained
 from proxy.runtime.logs import Logs
@@ -42,16 +42,16 @@ class Restarts:
         self,
         live: Live,
         link: Link,
-        worker: Worker,
+        workers: Workers,
         replicas: Replicas,
         client: EngineClient,
         starts: Starts,
         events: Events,
         logs: Logs,
     ) -> None:
-        self._new_turn = partial(Replacement, live, link, worker, replicas, client)
+        self._new_turn = partial(Replacement, live, link, workers, replicas, client)
         self._fleet = link.fleet
-        self._worker = worker
+        self._workers = workers
         self._replicas = replicas
         self._starts = starts
         self._events = events
@@ -90,7 +90,7 @@ class Restarts:
         return report
 
     def begin_one(self, replica: Replica, order: RestartOrder) -> Restart:
-        require_supervisor(replica, self._worker)
+        require_supervisor(replica, self._workers)
         return self._begin([replica], order, is_rolling=False)
 
     def begin_all(self, order: RestartOrder) -> Restart:
@@ -112,7 +112,7 @@ class Restarts:
         *,
         is_rolling: bool = True,
     ) -> Restart:
-        if self._tasks is None or self._worker.draining:
+        if self._tasks is None or self._workers.draining:
             raise RefusalError(Code.CONFLICT, "Lifeline is starting or stopping.")
         # Those that do not serve go first: they cost nothing, and then carry the others' load.
         ready = self._fleet.ready()

@@ -154,6 +154,27 @@ class Reloaded(Struct):
     outdated: list[str]
 
 
+class Process(Struct):
+    """One of Lifeline's own. `leaving` marks an old worker that is finishing its requests after an upgrade.
+
+    `busy` is the share of a core that it has lately used.
+    """
+
+    role: Literal["root", "control", "worker"]
+    pid: int
+    version: str
+    leaving: bool
+    busy: float | None
+
+
+class Upgrade(Struct):
+    """A switch to the installed version. If it has failed, the old one goes on, and `detail` says why."""
+
+    id: str
+    state: Literal["running", "done", "failed"]
+    detail: str
+
+
 class Status(Struct):
     """`incidents` are the last few of this run. `restarts` are those under way, and the last that ended."""
 
@@ -170,6 +191,8 @@ class Status(Struct):
     incidents: list[IncidentSummary]
     restarts: list[Restart]
     last_reload: Reloaded | None
+    processes: list[Process]
+    last_upgrade: Upgrade | None
 
 
 class Quarantined(Struct):

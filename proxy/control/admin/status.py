@@ -21,14 +21,17 @@ from proxy.control.admin.shapes import (
 from proxy.control.admin.starts import Starts
 from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.incidents.archive import Archive
+from proxy.control.processes import Processes
 from proxy.control.reloading import Reloader
+from proxy.control.workers import Workers
 from proxy.diagnose.incident import Incident
 from proxy.link.backend import Backend, Change
+from proxy.link.counters import request_totals
 from proxy.link.fleet import Notice
 from proxy.link.link import Link
 from proxy.link.per_backend import PerBackend
-from proxy.link.worker import Worker
 from proxy.policy.state import DOWN, UP, State
+from proxy.runtime.totals import Totals
 
 RECENT_INCIDENTS = 5
 MODELS_SHOWN = 100
@@ -45,7 +48,10 @@ class _Shown:
 class FleetStatus:
     _live: Live
     _link: Link
-    _worker: Worker
+    _workers: Workers
+    _processes: Processes
+    _totals: Totals
+    _started_at: datetime
     _replicas: Replicas
     _restarts: Restarts
     _starts: Starts
@@ -55,21 +61,23 @@ class FleetStatus:
     _redact: Callable[[str], str]
 
     def __post_init__(self) -> None:
-        self._started_at = now()
         self._shown = PerBackend(_Shown)
         self._link.fleet.subscribe(self._on_change)
         self._link.fleet.subscribe_to_notices(self._on_notice)
 
     def of_fleet(self) -> Status:
-        link, worker, incidents = self._link, self._worker, self._archive.of_this_run()
-        traffic = Traffic(worker.in_flight, worker.held, worker.queued, **link.counters.totals())
+        link, workers, incidents = self._link, self._workers, self._archive.of_this_run()
+        waiting = (
+            self._totals.value(f"lifeline_requests_{each}") for each in ("in_flight", "held", "queued")
+        )
+        traffic = Traffic(*waiting, **request_totals(self._totals))
         latest = _latest_by_backend(incidents)
         backends = [self._describe(replica, latest) for replica in self._replicas]
         return Status(
             version=__version__,
             at=now(),
             started_at=self._started_at,
-            condition=condition_of(backends, can_serve=link.fleet.is_serving(), is_stopping=worker.draining),
+            condition=condition_of(backends, can_serve=link.fleet.is_serving(), is_stopping=workers.draining),
             summary=summarise(backends, traffic),
             paused_since=self._replicas.paused_since,
             restart_mode=self._live.settings.restart.mode,
@@ -79,6 +87,8 @@ class FleetStatus:
             incidents=[IncidentSummary.of(incident) for incident in incidents[:RECENT_INCIDENTS]],
             restarts=self._restarts.recent(),
             last_reload=self._reloader.last,
+            processes=self._processes.describe(),
+            last_upgrade=self._processes.upgrade,
         )
 
     def of(self, replica: Replica) -> BackendStatus:
@@ -97,7 +107,7 @@ class FleetStatus:
             reason=self._redact(reason_for(backend)),
             since=shown.since,
             models=list(self._link.directory.models_of(backend))[:MODELS_SHOWN],
-            in_flight=len(backend.leases),
+            in_flight=backend.in_flight,
             max_concurrent=backend.max_concurrent,
             weight=backend.weight,
             driver=supervisor.driver.name if supervisor else None,

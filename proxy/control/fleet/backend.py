@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import ssl
+import random
 from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic
@@ -10,10 +10,14 @@ from typing import Any
 
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.hop import Report
+from proxy.control.fleet.columns import Columns
 from proxy.control.fleet.evidence import EvidenceRecorder
 from proxy.diagnose.diagnosis import Diagnosis
 from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Fleet, Notice
+from proxy.link.messages import AskForKey, Evict, KeyOffer, OfferMove
+from proxy.link.table import Table
+from proxy.link.traffic import Traffic
 from proxy.policy.evidence import NEVER, Health, Observations
 from proxy.policy.health import Verdict
 from proxy.policy.restart import Fallbacks
@@ -27,19 +31,25 @@ REMEMBERED_FOR = 300.0
 
 
 class ManagedBackend(Backend):
-    def __init__(self, snapshot: Snapshot, fleet: "ManagedFleet") -> None:
-        super().__init__(snapshot)
+    def __init__(
+        self, column: int, run: int, snapshot: Snapshot, observed: Observations, fleet: "ManagedFleet"
+    ) -> None:
+        super().__init__(column, snapshot, Traffic(fleet.table, column, run))
         self.needs_look = asyncio.Event()  # Wakes its monitor.
-        self.has_sidecar = False  # Another Lifeline answers at this address, or has done so.
+        self.has_sidecar = (
+            snapshot.sidecar is not None
+        )  # Another Lifeline answers at this address, or has done so.
         self.is_condemned = False  # It is to be restarted even if it answers.
         self.spared_until = NEVER  # An operator's own restart may be under way: see `spare`.
         self.fallbacks = Fallbacks()
         self._fleet = fleet
-        self._evidence = EvidenceRecorder(Observations(monotonic(), is_new=self.supervised), self._traffic)
+        self._evidence = EvidenceRecorder(observed, self._traffic)
         self._listeners: list[Callable[[Change], None]] = []
         self._may_return = not self.supervised
         self._spared_since = NEVER
-        self._last_report: Report | None = None
+        self._last_report: Report | None = snapshot.sidecar
+        self._key_offers: list[KeyOffer] = []
+        self.changed.watch(lambda: fleet.note_edit(self))
 
     @property
     def evidence(self) -> EvidenceRecorder:
@@ -74,7 +84,9 @@ class ManagedBackend(Backend):
     def change_state(self, new: State, reason: str, *, hung: bool = False) -> None:
         """Raises IllegalTransitionError."""
         before, evidence, now = self._snapshot, self._evidence, monotonic()
+        reason = reason.encode(errors="replace").decode()  # It may quote a file name that is not UTF-8.
         self._snapshot = after_verdict(before, Verdict(new, reason, hung), evidence, now)
+        self._fleet.note_edit(self)
         outage = now - before.outage_since if new is State.READY and before.outage_since else None
         change = Change(self, before.state, new, reason, evidence, outage, hung)
         if change.old is State.SLEEPING:
@@ -96,8 +108,9 @@ class ManagedBackend(Backend):
 
     def begin_run(self, observed: Observations) -> None:
         """What was known of the engine so far no longer counts."""
-        self._traffic = self._traffic.for_next_run()
+        self._traffic = Traffic(self._fleet.table, self.column, _new_run(), self._traffic)
         self._evidence = EvidenceRecorder(observed, self._traffic)
+        self._fleet.note_edit(self)
 
     def _follow_run(self, now: float, *, is_new: bool, must_generate: bool = False) -> None:
         """The engine that answers next may still be the stuck one."""
@@ -109,7 +122,7 @@ class ManagedBackend(Backend):
         if max(seen.healthy_at, change.evidence.progress_at) > self._spared_since:
             self.spared_until = NEVER
         is_operators = Drain.OPERATOR in self.drains or self.is_spared
-        is_expected = is_operators and change.is_death and not (change.hung or self.leases)
+        is_expected = is_operators and change.is_death and not (change.hung or self.in_flight)
         self._follow_run(now, is_new=change.old is State.STARTING, must_generate=seen.health is Health.OK)
         self.evict_requests(Failure(FailureKind.STALLED if change.hung else FailureKind.DEAD, change.reason))
         return replace(change, is_expected=is_expected)
@@ -118,11 +131,16 @@ class ManagedBackend(Backend):
         self._fleet.changed.fire()
         self.changed.fire()
 
+    def _edit(self, **fields: Any) -> None:
+        if any(getattr(self._snapshot, name) != value for name, value in fields.items()):
+            self._snapshot = replace(self._snapshot, **fields)
+            self._fleet.note_edit(self)
+
     # What workers tell control.
 
     def report(self, failure: Failure) -> None:
-        if failure.claims_death:
-            self._evidence.record_claim_of_death(monotonic())
+        self._evidence.record_report(monotonic(), claims_death=failure.claims_death)
+        self._fleet.note_edit(self)
         if self.state is State.READY:
             self.change_state(State.SUSPECT, f"a request failed: {failure.detail}")
             self.request_probes(canary=True)
@@ -132,7 +150,7 @@ class ManagedBackend(Backend):
         if report is before or (report and last and report.is_older_than(last)):
             return
         deaths = self.deaths + bool(report and shows_unseen_death(report, last, self.state))
-        self._snapshot = replace(self._snapshot, sidecar=report, deaths=deaths)
+        self._edit(sidecar=report, deaths=deaths)
         if report is not None:
             self.has_sidecar, self._last_report = True, report
             if not report.is_in_service:
@@ -150,17 +168,24 @@ class ManagedBackend(Backend):
         self.needs_look.set()
 
     def condemn(self, reason: str) -> bool:
+        """False if nothing will restart it."""
         if not self.driven or self._snapshot.restarts_paused or self.state not in UP:
             return False
         self.is_condemned, self.spared_until = True, NEVER
         self.change_state(State.DEAD, reason)
         return True
 
+    def note_emptied(self) -> None:
+        self.changed.fire()
+
+    def take_key_offer(self, offer: KeyOffer) -> None:
+        self._key_offers.append(offer)
+
     # Its requests.
 
     def drain(self, why: Drain, move_after: float) -> None:
         """It gets no new requests. Those still on it after `move_after` seconds move, if they safely can."""
-        self._snapshot = replace(self._snapshot, drains={**self.drains, why: monotonic() + move_after})
+        self._edit(drains={**self.drains, why: monotonic() + move_after})
         self._fleet.give_notice(self, Notice.DRAINED)
         self.changed.fire()
         self.needs_look.set()
@@ -168,34 +193,36 @@ class ManagedBackend(Backend):
     def undrain(self, why: Drain) -> None:
         if why in self.drains:
             drains = {other: move_at for other, move_at in self.drains.items() if other is not why}
-            self._snapshot = replace(self._snapshot, drains=drains)
+            self._edit(drains=drains)
             self._fleet.give_notice(self, Notice.UNDRAINED)
 
     def offer_moves(self, reason: Failure) -> None:
-        for lease in list(self.leases):
-            lease.request.offer_move(reason)
+        self._fleet.give_order(OfferMove(self.column, reason))
 
     def evict_requests(self, failure: Failure) -> None:
-        for lease in list(self.leases):
-            lease.request.evict(failure)
+        self._fleet.give_order(Evict(self.column, failure))
+
+    def borrow_key(self) -> str | None:
+        """That of the request which has waited longest, by the workers' answers to the last call."""
+        offers, self._key_offers = self._key_offers, []
+        if self._traffic.work:
+            self._fleet.give_order(AskForKey(self.column))
+        oldest = min(offers, key=lambda offer: offer.waiting_since, default=None)
+        return oldest.authorization.decode(errors="surrogateescape") if oldest else None
 
     # Its settings.
 
-    def configure(
-        self, weight: float, max_concurrent: int | None, models: tuple[str, ...], tls: ssl.SSLContext | None
-    ) -> None:
-        self._snapshot = replace(
-            self._snapshot, weight=weight, max_concurrent=max_concurrent, expected_models=models, tls=tls
-        )
+    def configure(self, weight: float, max_concurrent: int | None, models: tuple[str, ...]) -> None:
+        self._edit(weight=weight, max_concurrent=max_concurrent, expected_models=models)
 
     def use_key(self, key: str | None) -> None:
-        self._snapshot = replace(self._snapshot, authorization=f"Bearer {key}" if key else None)
+        self._edit(authorization=f"Bearer {key}" if key else None)
 
     def rename(self, name: str) -> None:
-        self._snapshot = replace(self._snapshot, name=name)
+        self._edit(name=name)
 
     def set_engine(self, url: str, command: str) -> None:
-        self._snapshot = replace(self._snapshot, url=url, command=command)
+        self._edit(url=url, command=command)
 
     def set_fallbacks(self, fallbacks: Fallbacks) -> None:
         self.fallbacks = fallbacks
@@ -204,32 +231,32 @@ class ManagedBackend(Backend):
         self.has_sidecar = True
 
     def expect_no_successor(self) -> None:
-        self._snapshot = replace(self._snapshot, expects_successor=False)
+        self._edit(expects_successor=False)
 
     # Why its engine ended.
 
     def set_diagnosis(self, diagnosis: Diagnosis | None) -> None:
-        self._snapshot = replace(self._snapshot, diagnosis=diagnosis)
+        self._edit(diagnosis=diagnosis)
 
     def set_incident(self, incident: str | None) -> None:
-        self._snapshot = replace(self._snapshot, incident=incident)
+        self._edit(incident=incident)
 
     def set_ended_on_purpose(self, on_purpose: bool) -> None:
-        self._snapshot = replace(self._snapshot, ended_on_purpose=on_purpose)
+        self._edit(ended_on_purpose=on_purpose)
 
     # Whether and when it will be back.
 
     def set_driven(self, driven: bool) -> None:
-        self._snapshot = replace(self._snapshot, driven=driven)
+        self._edit(driven=driven)
 
     def set_awaited(self, is_awaited: bool) -> None:
-        self._snapshot = replace(self._snapshot, is_awaited=is_awaited)
+        self._edit(is_awaited=is_awaited)
 
     def expect_ready_at(self, time: float | None) -> None:
-        self._snapshot = replace(self._snapshot, expected_at=time)
+        self._edit(expected_at=time)
 
     def pause_restarts(self, is_paused: bool) -> None:
-        self._snapshot = replace(self._snapshot, restarts_paused=is_paused)
+        self._edit(restarts_paused=is_paused)
         self._wake()
 
     def look_for_return(self, may_return: bool) -> None:
@@ -255,26 +282,65 @@ class ManagedBackend(Backend):
 
 
 class ManagedFleet(Fleet):
+    def __init__(self, table: Table) -> None:
+        super().__init__()
+        self.table = table
+        self.columns = Columns()
+        self.known: dict[int, ManagedBackend] = {}  # By column, with those that have left lately.
+        self._edit_listeners: list[Callable[[ManagedBackend], None]] = []
+        self._order_listeners: list[Callable[[object], None]] = []
+
+    def subscribe_to_edits(self, listener: Callable[[ManagedBackend], None]) -> None:
+        """It is told that a backend's snapshot or evidence may have changed."""
+        self._edit_listeners.append(listener)
+
+    def subscribe_to_orders(self, listener: Callable[[object], None]) -> None:
+        """It is given the messages for the requests on a backend."""
+        self._order_listeners.append(listener)
+
+    def note_edit(self, backend: ManagedBackend) -> None:
+        notify(self._edit_listeners, backend)
+
+    def give_order(self, message: object) -> None:
+        notify(self._order_listeners, message)
+
+    def use_columns(self, columns: Columns) -> None:
+        self.columns = columns
+
     def add(self, name: str, url: str, *, identity: str = "", **facts: Any) -> ManagedBackend:
         """`facts` are further fields of its first snapshot."""
         identity = identity or (name if facts.get("supervised") else url or name)
-        backend = ManagedBackend(Snapshot(name, url, identity, **facts), self)
-        self._backends = [*self._backends, backend]
-        self.give_notice(backend, Notice.JOINED)
-        return backend
+        snapshot = Snapshot(name, url, identity, **facts)
+        observed = Observations(monotonic(), is_new=snapshot.supervised)
+        return self._join(ManagedBackend(self.columns.take(), _new_run(), snapshot, observed, self))
+
+    def restore(self, column: int, run: int, snapshot: Snapshot, observed: Observations) -> ManagedBackend:
+        """As an earlier control had it, less what ended with that one: probes and planned restarts."""
+        drains = dict(snapshot.drains)
+        drains.pop(Drain.RESTART, None)
+        snapshot = replace(snapshot, drains=drains, is_awaited=False)
+        observed = replace(
+            observed, watching_since=monotonic(), canary_pending_since=None, canary_owed_since=None
+        )
+        return self._join(ManagedBackend(column, run, snapshot, observed, self))
 
     def remove(self, backend: Backend) -> None:
         self._backends = [other for other in self._backends if other is not backend]
         self.give_notice(backend, Notice.LEFT)
         asyncio.get_running_loop().call_later(REMEMBERED_FOR, self._forget, backend)
 
-    def announce(self, change: Change) -> None:
-        notify(self._listeners, change)
-
-    def give_notice(self, backend: Backend, notice: Notice) -> None:
-        notify(self._notice_listeners, backend, notice)
-        self.changed.fire()
+    def _join(self, backend: ManagedBackend) -> ManagedBackend:
+        self._backends = [*self._backends, backend]
+        self.known[backend.column] = backend
+        self.give_notice(backend, Notice.JOINED)
+        return backend
 
     def _forget(self, backend: Backend) -> None:
+        del self.known[backend.column]
+        self.columns.free(backend.column)
         self.give_notice(backend, Notice.FORGOTTEN)
-        backend.attachments.clear()  # The id of a stored response may point to it for much longer.
+
+
+def _new_run() -> int:
+    """It fits a cell of the table."""
+    return random.randrange(1, 2**52)

@@ -75,8 +75,9 @@ class EvidenceRecorder(Evidence):
     def record_suspicion(self, now: float) -> None:
         self._observed = replace(self._observed, suspected_at=now)
 
-    def record_claim_of_death(self, now: float) -> None:
-        self._observed = replace(self._observed, death_claimed_at=now)
+    def record_report(self, now: float, *, claims_death: bool) -> None:
+        claimed_at = now if claims_death else self._observed.death_claimed_at
+        self._observed = replace(self._observed, reported_at=now, death_claimed_at=claimed_at)
 
     def record_log_line(self, now: float) -> None:
         if now - self._observed.logged_at > _LOG_RESOLUTION:

@@ -35,4 +35,4 @@ def log_notice(log: FilteringBoundLogger, backend: Backend, notice: Notice) -> N
         if (report := backend.sidecar) and report.is_down:
             log.info(describe(report), backend=backend.name, restarting=report.restarting)
     elif notice is not Notice.FORGOTTEN:
-        log.info(f"backend {notice}", backend=backend.name, requests=len(backend.leases))
+        log.info(f"backend {notice}", backend=backend.name, requests=backend.in_flight)

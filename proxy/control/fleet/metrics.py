@@ -26,7 +26,7 @@ class FleetMetrics:
         metrics.gauges(
             "backend_state", "1 for the state that a backend is in.", ("backend", "state"), self._states
         )
-        self._gauge("requests_in_flight", "Requests now on a backend.", lambda each: len(each.leases))
+        self._gauge("requests_in_flight", "Requests now on a backend.", lambda each: each.in_flight)
         self._gauge("local", "1 for an engine on this machine or in this pod.", _is_local)
         self._gauge(
             "stalled", "1 for a suspect backend that makes no progress.", lambda each: each.is_stalled
@@ -38,7 +38,7 @@ class FleetMetrics:
         name = change.backend.name
         if change.is_death:
             # A rollout or an operator's restart ends each engine in this way, and must raise no alert.
-            is_planned = change.is_expected or (change.backend.drains and not change.backend.leases)
+            is_planned = change.is_expected or (change.backend.drains and not change.backend.in_flight)
             self._deaths.labels(name).inc(0 if is_planned else 1)
         elif change.new is State.DEAD:
             self._failed_starts.labels(name).inc()

@@ -95,7 +95,7 @@ class Monitor:
 
     def _apply_request_plan(self, evidence: EvidenceRecorder, now: float) -> None:
         backend = self._backend
-        if not backend.leases:
+        if not backend.in_flight:
             return
         plan = plan_requests(backend.snapshot, evidence, now, self._settings)
         for reason in plan.moves:

@@ -60,11 +60,8 @@ class Probes:
 
     def review_borrowed_key(self, now: float) -> None:
         """It is kept from when a request waits in the engine until the engine next makes progress."""
-        leases = self._backend.leases if self.lacks_key else ()
-        waiting = (lease for lease in leases if lease.is_waiting and lease.authorization)
-        # A wrong key is refused at once, so the request that has waited longest has a good one.
-        if oldest := min(waiting, key=lambda lease: lease.began_at, default=None):
-            self._borrowed_key, self._borrowed_at = oldest.authorization, now
+        if self.lacks_key and (key := self._backend.borrow_key()):
+            self._borrowed_key, self._borrowed_at = key, now
         elif self._backend.evidence.progress_at > self._borrowed_at:
             self._borrowed_key = None
 

@@ -29,13 +29,18 @@ class Reconciler:
         self._replicas = replicas
         self._log = log
         self._lookup = lookup
-        self._addresses: dict[str, list[str]] = {}  # The last good answer for each name.
+        self.addresses: dict[str, list[str]] = {}  # The last good answer for each name.
         self._complaints: dict[str, str] = {}
         self._reloaded = Notifier()
 
+    def carry_on(self, addresses: dict[str, list[str]], outdated: list[str]) -> None:
+        """From an earlier control."""
+        self.addresses = addresses
+        self.rollout.give_up_on(outdated)
+
     def apply_new_settings(self) -> None:
         # The engines behind a new name may have the models of those that leave.
-        self.reconcile(forget_models=self._names() <= self._addresses.keys())
+        self.reconcile(forget_models=self._names() <= self.addresses.keys())
         self._reloaded.fire()
 
     async def run(self) -> None:
@@ -49,14 +54,14 @@ class Reconciler:
     async def resolve_names(self) -> None:
         names = self._names()
         await asyncio.gather(*map(self._resolve, names))
-        self._addresses = {name: found for name, found in self._addresses.items() if name in names}
+        self.addresses = {name: found for name, found in self.addresses.items() if name in names}
         self.reconcile()
 
     def reconcile(self, *, forget_models: bool = False) -> None:
         """A child whose settings have changed is left running, for the rollout to replace in its turn."""
         settings, running = self._live.settings, self._replicas.listed()
         drained = [each.entry.engine for each in running if Drain.OPERATOR in each.backend.drains]
-        wanted = list_entries(settings.named_backends(), self._addresses)
+        wanted = list_entries(settings.named_backends(), self.addresses)
         matches = match(wanted, [each.entry for each in running])
         for place in sorted({*range(len(running))} - {place for _, place in matches}):
             if forget_models:
@@ -92,7 +97,7 @@ class Reconciler:
 
     async def _resolve(self, url: str) -> None:
         try:
-            self._addresses[url] = await self._lookup(url)
+            self.addresses[url] = await self._lookup(url)
         except UnresolvedError as error:
             # A headless Service has no records while its pods are unready. Probes know better.
             if self._complaints.get(url) != str(error):

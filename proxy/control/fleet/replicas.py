@@ -17,7 +17,7 @@ from proxy.control.fleet.monitor import Monitor
 from proxy.control.incidents.recorder import IncidentRecorder
 from proxy.control.incidents.tracker import IncidentTracker
 from proxy.control.supervise.drivers.base import Driver, DriverError
-from proxy.control.supervise.drivers.process import ProcessDriver
+from proxy.control.supervise.drivers.process import ProcessDriver, RunningEngine
 from proxy.control.supervise.factory import log_source, remote_driver
 from proxy.control.supervise.output import EngineOutput
 from proxy.control.supervise.permits import KillPermits
@@ -27,7 +27,8 @@ from proxy.engine.client import EngineClient
 from proxy.engine.command_line import CommandLine
 from proxy.link.backend import Backend, Drain
 from proxy.policy.reconcile import Entry
-from proxy.policy.state import State
+from proxy.policy.state import DOWN, State
+from proxy.runtime.descriptor_store import DescriptorStore
 from proxy.runtime.isolation import contained, keep_running
 from proxy.runtime.logs import Logs
 
@@ -69,10 +70,13 @@ class Replicas:
     _logs: Logs
     _incidents: IncidentRecorder
     _permits: KillPermits
+    _store: DescriptorStore
 
     def __post_init__(self) -> None:
         self.paused_since: datetime | None = None  # Of automatic restarts.
         self._replicas: dict[Backend, Replica] = {}
+        self._unclaimed: dict[str, ManagedBackend] = {}  # By name: see `expect_claim`.
+        self._adopted: list[Replica] = []
         self._tasks: asyncio.TaskGroup | None = None
 
     def __iter__(self) -> Iterator[Replica]:
@@ -90,16 +94,55 @@ class Replicas:
 
     def add(self, entry: Entry, index: int | None = None, **facts: Any) -> Replica:
         """`facts` are further fields of its backend's first snapshot."""
+        name, engine = entry.name, entry.engine
+        backend = self._unclaimed.pop(name, None)
+        if backend and (engine.command or backend.identity != facts.get("identity", engine.url)):
+            self._fleet.remove(backend)
+            backend = None
+        if backend is None:
+            self._free_name(name)
+            backend = self._fleet.add(
+                name,
+                engine.url or "",
+                supervised=bool(engine.command),
+                expected_models=tuple(engine.models),
+                server_name=engine.dns and urlsplit(engine.dns).hostname,
+                **facts,
+            )
+        return self._add_around(backend, entry, index)
+
+    def adopt(
+        self,
+        backend: ManagedBackend,
+        entry: Entry,
+        index: int,
+        engine: RunningEngine | None,
+        started_at: float | None,
+    ) -> None:
+        """A child of an earlier control's. `engine` is None if it had no process."""
+        replica = self._add_around(backend, entry, index)
+        assert replica.supervisor is not None
+        assert isinstance(replica.supervisor.driver, ProcessDriver)
+        if engine is None:
+            replica.is_launched = backend.state in DOWN  # Its supervisor then goes on with the restart.
+        else:
+            replica.predecessors.clear()
+            replica.supervisor.driver.adopt(engine)
+            replica.supervisor.carry_on_start(started_at)
+            self._adopted.append(replica)
+
+    def expect_claim(self, backend: ManagedBackend) -> None:
+        """Any other backend of an earlier control's. It serves on, until `add` names it or it is dropped."""
+        backend.use_tls(self._live.credentials.backend_tls)
+        self._unclaimed[backend.name] = backend
+
+    def drop_unclaimed(self) -> None:
+        """Call it once every backend that is to be has been added."""
+        while self._unclaimed:
+            self._fleet.remove(self._unclaimed.popitem()[1])
+
+    def _add_around(self, backend: ManagedBackend, entry: Entry, index: int | None) -> Replica:
         name, engine, settings = entry.name, entry.engine, self._live.settings
-        self._free_name(name)
-        backend = self._fleet.add(
-            name,
-            engine.url or "",
-            supervised=bool(engine.command),
-            expected_models=tuple(engine.models),
-            server_name=engine.dns and urlsplit(engine.dns).hostname,
-            **facts,
-        )
         incidents, log = self._incidents.track(backend), self._logs.log.bind(backend=name)
         output = EngineOutput(backend, incidents.saw_line)
         predecessors = [
@@ -119,7 +162,9 @@ class Replicas:
             on_keys = partial(self._learn_keys, replica)
             self.supervise(
                 replica,
-                ProcessDriver(backend, self._fleet, engine, index or 0, settings, output, on_keys, log),
+                ProcessDriver(
+                    backend, self._fleet, engine, index or 0, settings, output, on_keys, log, self._store
+                ),
             )
         if engine.log_source:
             replica.follow(log_source(engine.log_source, settings, replica.output.take))
@@ -144,7 +189,8 @@ class Replicas:
         if replica.given_key:
             self._logs.keep_secret(replica.given_key)
         limit = engine.max_concurrent or settings.admission.max_concurrent
-        replica.backend.configure(engine.weight, limit, tuple(engine.models), credentials.backend_tls)
+        replica.backend.configure(engine.weight, limit, tuple(engine.models))
+        replica.backend.use_tls(credentials.backend_tls)
         replica.backend.use_key(replica.given_key or replica.command_key)
 
     def apply_new_settings(self) -> None:
@@ -167,6 +213,11 @@ class Replicas:
                 await self._launch(replica)
             except DriverError as error:
                 raise StartupError(f"cannot start {replica.backend.name}: {error}") from None
+
+    async def attach(self) -> None:
+        """To the keepers of the engines that were adopted."""
+        while self._adopted:
+            await self._launch(self._adopted.pop())
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -191,9 +242,10 @@ class Replicas:
         backend = replica.backend
         while replica.predecessors:
             await replica.predecessors.pop().has_left.wait()
-        if Drain.LEAVING not in backend.drains:
+        if Drain.LEAVING not in backend.drains or backend.in_flight:
             await keep_running(partial(self._run_jobs, replica))
-        backend.change_state(State.DRAINING, "it is leaving the fleet")
+        if backend.state is not State.DRAINING:
+            backend.change_state(State.DRAINING, "it is leaving the fleet")
         if replica.supervisor:
             with contained():
                 await replica.supervisor.close()
@@ -223,7 +275,9 @@ class Replicas:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(keep_running(job)) for job in jobs]
             # The monitor goes on meanwhile, so a request that hangs here still ends.
-            await backend.changed.until(lambda: Drain.LEAVING in backend.drains and not backend.leases, None)
+            await backend.changed.until(
+                lambda: Drain.LEAVING in backend.drains and not backend.in_flight, None
+            )
             for task in tasks:
                 task.cancel()
 

@@ -29,6 +29,7 @@ class Rollout:
         # For each successor, the predecessor to go back to if it never serves.
         self._last_served: WeakKeyDictionary[Replica, Replica] = WeakKeyDictionary()
         self._order = RestartOrder()
+        self._left_outdated: list[str] = []
 
     def ask(self, order: RestartOrder) -> None:
         """An operator's own reload, which tries again what was given up."""
@@ -36,9 +37,17 @@ class Rollout:
         if self.restart is None:
             self._given_up = []
 
+    def give_up_on(self, names: list[str]) -> None:
+        """An earlier control could not give these their new settings."""
+        self._left_outdated = names
+
     def review(self, outdated: dict[Replica, Entry]) -> None:
         """Given every child whose settings differ from those in force."""
         order, self._order = self._order, RestartOrder()
+        self._given_up += [
+            entry for child, entry in outdated.items() if child.backend.name in self._left_outdated
+        ]
+        self._left_outdated = []
         stuck = {child: entry for child, entry in outdated.items() if any(map(entry.is_like, self._given_up))}
         self._given_up = list(stuck.values())
         self.outdated = [child.backend.name for child in stuck]

@@ -13,7 +13,7 @@ from proxy.control.fleet.backend import ManagedBackend
 from proxy.control.incidents.archive import Archive
 from proxy.control.incidents.tracker import IncidentTracker
 from proxy.control.incidents.webhook import Webhook
-from proxy.diagnose.catalogue import load_catalogue
+from proxy.diagnose.catalogue import Catalogue
 from proxy.diagnose.incident import NAME_BYTES, Incident, Suspect, clip
 from proxy.diagnose.store import IncidentStore, default_state_dir
 from proxy.link.backend import Backend, Change
@@ -25,10 +25,17 @@ from proxy.runtime.metrics import Metrics
 
 
 class IncidentRecorder:
-    def __init__(self, settings: Settings, fleet: Fleet, logs: Logs, session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        catalogue: Catalogue,
+        fleet: Fleet,
+        logs: Logs,
+        session: aiohttp.ClientSession,
+    ) -> None:
         """Build it before the fleet's other listeners, so that they find a death's cause on the backend."""
         self._logs = logs
-        self._catalogue = load_catalogue(settings.diagnose.causes)
+        self._catalogue = catalogue
         self._line_listeners: list[Callable[[Backend, str], None]] = []
         self._trackers: dict[Backend, IncidentTracker] = {}
         # A series that first appears at 1 has no increase for an alert to see.
@@ -58,12 +65,15 @@ class IncidentRecorder:
         try:
             yield
         finally:
-            for tracker in self._trackers.values():
-                tracker.settle()
-            await asyncio.gather(self.archive.flush(), self.webhook.flush())
+            await self.flush()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+    async def flush(self) -> None:
+        for tracker in self._trackers.values():
+            tracker.settle()
+        await asyncio.gather(self.archive.flush(), self.webhook.flush())
 
     def subscribe(self, listener: Callable[[Backend, Incident], None]) -> None:
         """It is told of each incident once the cause is settled."""
@@ -106,7 +116,8 @@ class IncidentRecorder:
             recent.count_wait(result, since)
 
     def _on_change(self, change: Change) -> None:
-        self._trackers[change.backend].on_change(change)
+        if tracker := self._trackers.get(change.backend):
+            tracker.on_change(change)
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
         if notice is Notice.REPORTED and backend.sidecar and backend in self._trackers:

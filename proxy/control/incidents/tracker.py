@@ -44,6 +44,8 @@ class IncidentTracker:
         self._is_stopping = False  # An operator is having the engine stopped.
         self._is_fetching = False  # The log and the exit of the run that has ended are on their way.
         self._was_expected = False  # The end of this run is recorded, and alerts nobody.
+        if self._backend.state in UP:  # It served under an earlier control.
+            self._run.mark_serving()
 
     def saw_line(self, line: str) -> None:
         """Of the engine's log, from any source. It keeps `backend.diagnosis` current."""

@@ -72,6 +72,7 @@ class Discovery:
             self._review(self._listed.pop(uid))
         for pod in pods:
             self.saw(pod)
+        self._replicas.drop_unclaimed()
         if not pods and self._found_any is not False:
             selector = self._live.settings.kubernetes.selector
             self._log.warning("no pod matches", selector=selector, namespace=self._api.namespace)

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from proxy.control.admin.replies import Code, RefusalError
 from proxy.control.fleet.replicas import Replicas
-from proxy.link.worker import Worker
+from proxy.control.workers import Workers
 from proxy.policy.state import UP
 
 QUESTION = {
@@ -32,10 +32,10 @@ _ORDER_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 class Demo:
-    def __init__(self, replicas: Replicas, worker: Worker, url: str) -> None:
+    def __init__(self, replicas: Replicas, workers: Workers, url: str) -> None:
         """`url` is that of the main port."""
         self._replicas = replicas
-        self._worker = worker
+        self._workers = workers
         self._url = url
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -54,7 +54,8 @@ class Demo:
         backend, pid = replica.backend, replica.supervisor.driver.pid if replica.supervisor else None
         if backend.state not in UP or pid is None:
             raise RefusalError(Code.CONFLICT, f"{name} is down already.")
-        self._worker.excuse_death(backend)
+        self._workers.excuse_death(backend)
+        await self._workers.catch_up()
         try:
             if how == "kill":
                 os.kill(pid, signal.SIGKILL)
@@ -83,7 +84,7 @@ class Demo:
                         failure = chunk["error"]["message"]
                         break
                     # The stream itself shows no trace of a resume.
-                    if found := self._worker.locate(stream.headers["x-request-id"]):
+                    if found := await self._workers.locate(stream.headers["x-request-id"]):
                         backend, attempt = found
                     if text := "".join(each["delta"].get("content") or "" for each in chunk["choices"]):
                         gap, heard_at = monotonic() - heard_at, monotonic()

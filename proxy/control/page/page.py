@@ -13,7 +13,8 @@ from proxy.control.page.demo import Demo
 from proxy.control.page.timeline import Timeline
 from proxy.control.page.traffic import STEP, Traffic
 from proxy.link.counters import LATENCY_BUCKETS
-from proxy.link.link import Link
+from proxy.link.fleet import Fleet
+from proxy.runtime.totals import Totals
 
 WINDOW = 3600
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -24,17 +25,22 @@ _POLICY = (
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 
+_Files = dict[str, tuple[str, bytes]]  # The type and content at each path.
+PageFiles = tuple[_Files, _Files]
+
 
 class StatusPage:
-    def __init__(self, link: Link, redact: Callable[[str], str]) -> None:
-        self.traffic = Traffic(link.counters, WINDOW, time.time)
-        self._timeline = Timeline(link.fleet, WINDOW, time.time, lambda backend: redact(reason_for(backend)))
-        self._files = _read_files("static")
+    def __init__(self, files: PageFiles, fleet: Fleet, totals: Totals, redact: Callable[[str], str]) -> None:
+        self.traffic = Traffic(totals, WINDOW, time.time)
+        self._timeline = Timeline(fleet, WINDOW, time.time, lambda backend: redact(reason_for(backend)))
+        self._files, self._demo_files = files
         self._demo: Demo | None = None
 
     def show_demo(self, demo: Demo) -> None:
         self._demo = demo
-        self._files |= _read_files("static/demo")  # extras.js, which is empty elsewhere, becomes the panel.
+        self._files = (
+            self._files | self._demo_files
+        )  # extras.js, which is empty elsewhere, becomes the panel.
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -89,8 +95,12 @@ class StatusPage:
         return await self._demo.answer(request)
 
 
-def _read_files(directory: str) -> dict[str, tuple[str, bytes]]:
-    """The type and content at each path. Once read, an upgrade on disk cannot change a running page."""
+def read_page() -> PageFiles:
+    """Its own files, and the demo's. Once they are read, an install cannot change a running page."""
+    return _read_files("static"), _read_files("static/demo")
+
+
+def _read_files(directory: str) -> _Files:
     return {
         "/" if file.name == "index.html" else f"/page/{file.name}": (kind, file.read_bytes())
         for file in resources.files(__package__).joinpath(directory).iterdir()

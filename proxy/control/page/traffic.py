@@ -6,7 +6,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from proxy.link.counters import LATENCY_BUCKETS, RequestCounters
+from proxy.link.counters import LATENCY_BUCKETS, first_token_buckets, request_totals
+from proxy.runtime.totals import Totals
 
 STEP = 5
 _COUNTS = ("finished", "saved", "lost", "refused")
@@ -16,10 +17,10 @@ _Tally = Counter[str | float]
 
 
 class Traffic:
-    def __init__(self, counters: RequestCounters, window: float, clock: Callable[[], float]) -> None:
-        self._counters = counters
+    def __init__(self, source: Totals, window: float, clock: Callable[[], float]) -> None:
+        self._source = source
         self._clock = clock
-        self._totals: _Tally = Counter()
+        self._totals = self._read()
         self._steps: deque[tuple[int, _Tally]] = deque(maxlen=int(window // STEP) + 1)
         self._begin_step()
 
@@ -52,9 +53,7 @@ class Traffic:
 
     def _read(self) -> _Tally:
         totals: _Tally = Counter()
-        totals.update(self._counters.totals())
-        for family in self._counters.first_token.collect():
-            for sample in family.samples:
-                if "le" in sample.labels:
-                    totals[float(sample.labels["le"])] += int(sample.value)
+        totals.update(request_totals(self._source))
+        for bound, count in first_token_buckets(self._source):
+            totals[bound] += count
         return totals

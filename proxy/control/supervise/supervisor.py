@@ -27,7 +27,7 @@ from proxy.policy.restart import (
     retry_delay,
     revise_fallbacks,
 )
-from proxy.policy.state import DOWN, State
+from proxy.policy.state import DOWN, UP, State
 
 # After this many failed calls in a row, a restart is no longer a reason to hold requests.
 CALLS_WORTH_WAITING_FOR = 3
@@ -64,14 +64,21 @@ class Supervisor:
         self._has_exited = self._is_ordered = False
         self._until_gone: UntilGone | None = None
         self._returned_at = NEVER
+        if backend.serving_since > NEVER:  # Under an earlier control.
+            self._history = History(ever_served=True)
+            self._served_at = backend.serving_since if backend.state in UP else None
         backend.set_driven(settings.mode == "auto")
         backend.subscribe(self._on_change)
 
     async def launch(self) -> None:
         """Raises DriverError, so that at the first start a wrong command is reported at once."""
         await self.driver.launch()
-        if self._backend.supervised:
-            self.started_at = monotonic()
+        if self._backend.supervised and self._backend.state is State.STARTING:
+            self.started_at = self.started_at or monotonic()
+
+    def carry_on_start(self, started_at: float | None) -> None:
+        """One that an earlier control has made."""
+        self.started_at = started_at
 
     async def run(self, launch_error: DriverError | None = None) -> None:
         """Keeps the launched engine running, until cancelled. A launch that failed is tried again."""

@@ -11,11 +11,12 @@ from proxy.config import Live
 from proxy.diagnose.diagnosis import Scope
 from proxy.link.backend import VERDICT_WAIT, Backend, Change
 from proxy.link.fleet import Fleet
-from proxy.link.quarantine import Entry, Quarantine
+from proxy.link.quarantine import Entry
 from proxy.policy import poison
 from proxy.policy.poison import LIVES, LOG_LAG, Verdict, may_be_chance
 from proxy.policy.state import State
 from proxy.worker.call import Call
+from proxy.worker.copies.quarantine import QuarantineCopy
 from proxy.worker.history import FailedAttempt
 from proxy.worker.poison.deaths import Deaths
 from proxy.worker.poison.trial import Trial
@@ -33,7 +34,7 @@ Suspect = poison.Suspect[Backend]
 
 class PoisonDetector:
     def __init__(
-        self, fleet: Fleet, quarantine: Quarantine, scheduler: Scheduler, live: Live, recorder: Recorder
+        self, fleet: Fleet, quarantine: QuarantineCopy, scheduler: Scheduler, live: Live, recorder: Recorder
     ) -> None:
         self._fleet = fleet
         self._quarantine = quarantine
@@ -45,6 +46,7 @@ class PoisonDetector:
         self._late_failures: dict[str, Strike] = {}  # Of requests that are not suspects yet. Oldest first.
         self._named: set[Call] = set()  # The requests whose fingerprints have been needed.
         fleet.subscribe(self._on_change)
+        quarantine.subscribe(fleet.changed.fire)  # The copies of a guilty request may be held with the rest.
 
     async def screen(self, call: Call) -> Trial | None:
         """None at once, unless the request is a suspect. Raises ProxyError for one in quarantine."""
@@ -123,8 +125,7 @@ class PoisonDetector:
         if settings.enabled:
             self._quarantine.add(entry)
         self._close(suspect, Verdict.QUARANTINED)
-        self._fleet.changed.fire()  # Its copies may be held with the rest.
-        return entry.refuse()
+        return self._quarantine.refuse(entry)
 
     def _last_strike(self, call: Call) -> Strike | None:
         """Costs nothing while no request is in question. Raises ProxyError for one in quarantine."""
@@ -133,7 +134,7 @@ class PoisonDetector:
         name = call.request.fingerprint
         self._named.add(call)
         if entry := self._quarantine.find(name):
-            raise entry.refuse()
+            raise self._quarantine.refuse(entry)
         for suspect in (next(iter(self._suspects.values()), None), self._suspects.get(name)):
             self._review(suspect)
         if (suspect := self._suspects.get(name)) is None:
@@ -189,7 +190,6 @@ class PoisonDetector:
         self._deaths.observe(change.backend)
         if change.new is State.READY:
             commands = {backend.command for backend in self._fleet.backends}
-            self._quarantine.release_unless_killed(commands)
             for suspect in list(self._suspects.values()):
                 for strike in suspect.strikes:
                     if strike.death.command not in commands:

@@ -13,11 +13,13 @@ from proxy.apis.http import Request
 from proxy.apis.routes import MODELS
 from proxy.link.backend import Backend
 from proxy.link.counters import LATENCY_BUCKETS, RequestCounters
-from proxy.link.incidents import Encounter, Fate, Incidents, Result
+from proxy.link.incidents import Encounter, Fate, Result
+from proxy.link.messages import CountRequest, NoteSuspect
 from proxy.policy.poison import Suspect, Verdict
 from proxy.runtime.logs import Logs
 from proxy.runtime.metrics import Metrics
 from proxy.worker.call import Call
+from proxy.worker.copies.connection import ControlConnection
 from proxy.worker.history import FailedAttempt
 from proxy.worker.record.hang_ups import SilentHangUps, encounters_on_leaving, left_an_outage
 from proxy.worker.record.outcomes import failures_of, fate_of, result_of
@@ -36,14 +38,13 @@ class Recorder:
     def __init__(
         self,
         metrics: Metrics,
-        counters: RequestCounters,
-        incidents: Incidents,
+        control: ControlConnection,
         logs: Logs,
         tracer: "Traces | None",
     ) -> None:
         self._tracer = tracer
-        self._incidents = incidents
-        self._counters = counters
+        self._control = control
+        self._counters = RequestCounters(metrics)
         self._duration = metrics.histogram(
             "request_duration", "Time to a request's end.", LATENCY_BUCKETS, "route", "caller"
         )
@@ -139,9 +140,8 @@ class Recorder:
         )
 
     def suspected(self, backend: Backend, suspect: Suspect[Backend]) -> None:
-        self._incidents.note_suspect(
-            backend, suspect.request_id, suspect.fingerprint, str(suspect.verdict), suspect.key_name
-        )
+        named = suspect.request_id, suspect.fingerprint
+        self._control.send(NoteSuspect(backend.column, *named, suspect.verdict, suspect.key_name))
 
     def judged(self, suspect: Suspect[Backend]) -> None:
         self._verdicts.labels(suspect.verdict).inc()
@@ -179,9 +179,8 @@ class Recorder:
             self._counters.refused.labels(call.response.outcome).inc()
         if call.request.is_hop:
             return  # Only its sender knows whether it was saved.
-        self._incidents.count_request(result, failures_of(call))
-        if call.response.outcome in _FOUND_NO_ENGINE:
-            self._incidents.count_wait(result, call.pool.backends, call.request.started)
+        has_waited = call.response.outcome in _FOUND_NO_ENGINE
+        self._count_in_incidents(result, failures_of(call), call if has_waited else None)
 
     def _count_hang_up(self, call: Call) -> None:
         if not call.request.may_wait:
@@ -189,15 +188,22 @@ class Recorder:
         if not left_an_outage(call):
             self._silent_hang_ups.note(call)
             return
-        result = result_of(call, Fate.LOST)
-        self._count_giving_up(result, failures_of(call) + encounters_on_leaving(call))
-        if call.clock.was_held or call.history.turned_away:
-            self._incidents.count_wait(result, call.pool.backends, call.request.started)
+        encounters = failures_of(call) + encounters_on_leaving(call)
+        has_waited = call.clock.was_held or call.history.turned_away
+        self._count_giving_up(result_of(call, Fate.LOST), encounters, call if has_waited else None)
 
-    def _count_giving_up(self, result: Result, encounters: list[Encounter]) -> None:
+    def _count_giving_up(
+        self, result: Result, encounters: list[Encounter], waiter: Call | None = None
+    ) -> None:
         self._counters.lost.labels(result.phase).inc()
         self._log.warning("client gave up", request_id=result.request_id, phase=result.phase)
-        self._incidents.count_request(result, encounters)
+        self._count_in_incidents(result, encounters, waiter)
+
+    def _count_in_incidents(self, result: Result, encounters: list[Encounter], waiter: Call | None) -> None:
+        """`waiter` is the request, if it found no backend ready."""
+        met = [(each.backend.column, each.deaths_before, each.at) for each in encounters]
+        waited_for = [backend.column for backend in waiter.pool.backends] if waiter else []
+        self._control.send(CountRequest(result, met, waited_for, waiter.request.started if waiter else 0))
 
 
 def _rounded(seconds: float) -> float:

@@ -202,7 +202,8 @@ class Response:
         http = self._request.http
         self._deps.cors.add_headers(http, head.headers, from_engine=from_engine)
         # A busy connection is never idle, and would keep its place from those that wait for ever.
-        if not http.content.is_eof() or self._deps.descriptors.is_crowded:
+        files = self._deps.descriptors
+        if not http.content.is_eof() or files.is_crowded or not files.api.may_be_reused:
             head.force_close()
         self.outbox.set_head(head)
 

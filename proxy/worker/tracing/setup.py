@@ -11,19 +11,33 @@ if TYPE_CHECKING:
     from proxy.worker.tracing.spans import Traces
 
 
-def open_tracer(settings: TracingSettings, logs: Logs) -> "Traces | None":
+def import_tracing(settings: TracingSettings) -> None:
     """Raises ConfigError."""
+    if settings.enabled and not _switched_off():
+        try:
+            import proxy.worker.tracing.export
+            import proxy.worker.tracing.spans  # noqa: F401
+        except ModuleNotFoundError:
+            raise ConfigError(
+                "tracing needs the extra `otel`. In Lifeline's source: pip install '.[otel]'"
+            ) from None
+
+
+def open_tracer(settings: TracingSettings, logs: Logs) -> "Traces | None":
+    """After `import_tracing`. Raises ConfigError."""
     if not settings.enabled:
         return None
+    if reason := _switched_off():
+        logs.log.info(f"tracing is off, since {reason}")
+        return None
+    from proxy.worker.tracing.export import TraceExport
+    from proxy.worker.tracing.spans import Traces
+
+    return Traces(TraceExport(settings, logs))
+
+
+def _switched_off() -> str | None:
     for name, off in ("OTEL_SDK_DISABLED", "true"), ("OTEL_TRACES_EXPORTER", "none"):
         if os.environ.get(name, "").strip().lower() == off:
-            logs.log.info(f"tracing is off, since {name} is {off}")
-            return None
-    try:
-        from proxy.worker.tracing.export import TraceExport
-        from proxy.worker.tracing.spans import Traces
-    except ModuleNotFoundError:
-        raise ConfigError(
-            "tracing needs the extra `otel`. In Lifeline's source: pip install '.[otel]'"
-        ) from None
-    return Traces(TraceExport(settings, logs))
+            return f"{name} is {off}"
+    return None

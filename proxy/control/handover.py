@@ -1,0 +1,192 @@
+"""What control has decided, kept for the next control process.
+
+That one may run a later release. So a new field has a default, and no field changes its meaning.
+"""
+
+import asyncio
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from pydantic import SecretStr
+
+from proxy.config import BackendSettings, ConfigError
+from proxy.control import saved
+from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
+from proxy.control.fleet.columns import Columns
+from proxy.control.fleet.reconciler import Reconciler
+from proxy.control.fleet.replicas import Replica, Replicas
+from proxy.control.supervise.drivers.process import ProcessDriver, RunningEngine
+from proxy.link.link import Link
+from proxy.link.member import Member
+from proxy.link.messages import Listed
+from proxy.link.quarantine import Entry as QuarantineEntry
+from proxy.policy.evidence import Observations
+from proxy.policy.reconcile import Entry
+from proxy.policy.restart import Fallbacks
+from proxy.policy.snapshot import Snapshot
+from proxy.runtime.notifier import Notifier
+
+SAVE_SPACING = 0.02
+SAVE_EVERY = 2.0  # For what changes with no new snapshot, such as the count of a quarantine's refusals.
+
+
+class _Child(Struct):
+    name: str  # That of its entry.
+    settings: str  # As JSON.
+    place: int  # What `{replica}` stands for.
+    engine: RunningEngine | None
+    started_at: float | None
+
+
+class _Backend(Struct):
+    column: int
+    run: int
+    snapshot: Snapshot
+    observed: Observations
+    has_served: bool
+    listed: Listed
+    fallbacks: Fallbacks
+    has_left: bool
+    child: _Child | None
+
+
+class _State(Struct):
+    has_keys: bool
+    paused_since: datetime | None
+    columns: Columns
+    backends: list[_Backend]
+    addresses: dict[str, list[str]]
+    outdated: list[str]
+    refusals: dict[str, int]
+
+
+def restore_settings(member: Member) -> None:
+    """Those in force, which the file may no longer hold. A new release begins with what it has read."""
+    if packed := saved.load(member.root, _settings_name(member), bytes):
+        member.live.unpack(packed)
+        for secret in member.live.credentials.secrets:
+            member.logs.keep_secret(secret)
+
+
+class Handover:
+    def __init__(
+        self, member: Member, fleet: ManagedFleet, link: Link, replicas: Replicas, reconciler: Reconciler
+    ) -> None:
+        self._member, self._root = member, member.root
+        self._fleet, self._link, self._replicas, self._reconciler = fleet, link, replicas, reconciler
+        self._saved: dict[int, object] = {}  # The essentials of each backend, as they were last saved.
+        self._is_due = False
+        self._changed = Notifier()
+        fleet.subscribe_to_edits(self._on_edit)
+        fleet.subscribe_to_notices(lambda *_: self._ask_for_save())
+        link.directory.subscribe(lambda _: self._ask_for_save())
+        link.quarantine.subscribe(lambda: saved.save(self._root, "quarantine", link.quarantine.entries()))
+
+    def restore(self) -> None:
+        """Before the first backend is added. Raises ConfigError."""
+        if (state := saved.load(self._root, "state", _State)) is None:
+            return
+        live = self._member.live
+        if state.has_keys and not (
+            live.credentials.clients or "keys" in live.settings.access.model_fields_set
+        ):
+            # A file that was cut short must not open the API to everyone.
+            raise ConfigError("access.keys is gone. To serve without keys, write `keys: []`")
+        entries = saved.load(self._root, "quarantine", list[QuarantineEntry]) or []
+        self._link.quarantine.replace_all(entries)
+        for fingerprint, count in state.refusals.items():
+            self._link.quarantine.set_refusals(fingerprint, count)
+        self._fleet.use_columns(state.columns)
+        self._replicas.pause_restarts(state.paused_since)
+        self._reconciler.carry_on(state.addresses, state.outdated)
+        for each in sorted(state.backends, key=lambda each: not each.has_left):
+            self._restore_backend(each)
+
+    def apply_new_settings(self) -> None:
+        saved.save(self._root, _settings_name(self._member), self._member.live.pack())
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        while True:
+            await self._changed.until(lambda: self._is_due, SAVE_EVERY)
+            self.save()
+            await asyncio.sleep(SAVE_SPACING * (1 + len(self._fleet.known) / 20))
+
+    def save(self) -> None:
+        known, present = self._fleet.known, set(self._fleet.backends)
+        self._is_due, self._saved = False, {column: self._essentials(each) for column, each in known.items()}
+        state = _State(
+            bool(self._member.live.credentials.clients),
+            self._replicas.paused_since,
+            self._fleet.columns,
+            [self._describe(backend, has_left=backend not in present) for backend in known.values()],
+            self._reconciler.addresses,
+            self._reconciler.rollout.outdated,
+            {entry.fingerprint: entry.refused for entry in self._link.quarantine.entries()},
+        )
+        saved.save(self._root, "state", state)
+
+    def _describe(self, backend: ManagedBackend, *, has_left: bool) -> _Backend:
+        replica, evidence = self._replicas.of(backend), backend.evidence
+        return _Backend(
+            backend.column,
+            backend.traffic.run,
+            backend.snapshot,
+            evidence.observed,
+            evidence.has_served,
+            self._link.directory.listed(backend),
+            backend.fallbacks,
+            has_left,
+            _describe_child(replica) if replica else None,
+        )
+
+    def _restore_backend(self, was: _Backend) -> None:
+        backend = self._fleet.restore(was.column, was.run, was.snapshot, was.observed)
+        self._link.directory.learn(backend, was.listed)
+        backend.set_fallbacks(was.fallbacks)
+        if was.has_served:
+            backend.evidence.record_earlier_service()
+        if was.has_left:
+            self._fleet.remove(backend)
+        elif child := was.child:
+            entry = Entry(child.name, BackendSettings.model_validate(json.loads(child.settings)))
+            self._replicas.adopt(backend, entry, child.place, child.engine, child.started_at)
+        else:
+            self._replicas.expect_claim(backend)
+
+    def _on_edit(self, backend: ManagedBackend) -> None:
+        if self._essentials(backend) != self._saved.get(backend.column):
+            self._ask_for_save()
+
+    def _essentials(self, backend: ManagedBackend) -> object:
+        replica = self._replicas.of(backend)
+        pid = replica and replica.supervisor and replica.supervisor.driver.pid
+        return backend.snapshot, backend.traffic.run, backend.fallbacks, pid
+
+    def _ask_for_save(self) -> None:
+        self._is_due = True
+        self._changed.fire()
+
+
+def _settings_name(member: Member) -> str:
+    return f"settings-{member.root.generation}"
+
+
+def _describe_child(replica: Replica) -> _Child | None:
+    supervisor = replica.supervisor
+    if not (supervisor and isinstance(supervisor.driver, ProcessDriver)):
+        return None
+    # Its key file may not be among those that the next control reads.
+    settings = replica.entry.engine.model_dump(exclude_unset=True, exclude={"api_key_file"})
+    text = json.dumps(settings | {"api_key": replica.given_key}, default=_as_text)
+    return _Child(
+        replica.entry.name, text, replica.index or 0, supervisor.driver.save(), supervisor.started_at
+    )
+
+
+def _as_text(value: Any) -> str:
+    assert isinstance(value, SecretStr | Path)
+    return value.get_secret_value() if isinstance(value, SecretStr) else str(value)

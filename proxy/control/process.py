@@ -1,0 +1,111 @@
+"""The life of a control process."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import psutil
+
+from proxy import __version__
+from proxy.config.values import authority
+from proxy.control.control import Control, Resources
+from proxy.control.handover import restore_settings
+from proxy.link.member import Member
+from proxy.link.packets import Packet
+from proxy.link.root import Order
+from proxy.runtime.descriptors import Descriptors
+from proxy.runtime.heap import trim_while_idle
+from proxy.runtime.isolation import keep_running
+from proxy.runtime.listener import Listener
+
+_CROWDED = "connections wait to be accepted: raise the limit on open files"
+
+
+class ControlProcess:
+    def __init__(self, member: Member, resources: Resources) -> None:
+        """Raises ConfigError."""
+        restore_settings(member)
+        self.member, self._log = member, member.logs.log
+        live, ports = member.live, member.root.ports
+        self.control = control = Control(member, resources)
+        self.url = _url(live.credentials.tls, live.settings.host, ports["port"])
+        self.admin_url = _url(live.credentials.admin_tls, live.settings.admin_host, ports["admin_port"])
+        files = Descriptors(
+            psutil.Process().num_fds(),
+            lambda: len(control.fleet.backends),
+            lambda: self._log.warning(_CROWDED),
+        )
+        logger, tls = member.logs.library_logger(), lambda: live.credentials.admin_tls
+        self._admin = Listener(control.admin_application, logger, live, tls, files, files.admin)
+        member.subscribe(self._on_packet)
+
+    async def run(self, on_start: Callable[["ControlProcess"], None]) -> None:
+        """Raises ConfigError or StartupError. Only a stop, or a first start that fails, ends engines."""
+        control, root = self.control, self.member.root
+        admin_sockets = root.take_all("admin-")
+        async with AsyncExitStack() as cleanup:
+            await cleanup.enter_async_context(control.opened())
+            cleanup.push_async_callback(self._admin.close)
+            await control.add_first_backends()
+            await self._admin.open(admin_sockets)
+            cleanup.enter_context(control.advertised(self.url, self.admin_url))
+            if root.is_first:
+                self._announce()
+                await self._launch_engines()
+            else:
+                await control.replicas.attach()
+                self._log.info("control has taken over", pid=os.getpid(), version=__version__)
+            root.forget_the_rest()
+            control.handover.save()
+            on_start(self)
+            root.tell(ready=True)
+            async with asyncio.TaskGroup() as group:
+                jobs = control.run, lambda: trim_while_idle(lambda: True)
+                tasks = [group.create_task(keep_running(job)) for job in jobs]
+                await self._await_stop()
+                for task in tasks:
+                    task.cancel()
+            await self._stop_engines()
+
+    def _announce(self) -> None:
+        for warning in self.member.root.ports["warnings"]:
+            self._log.warning(warning)
+        self._log.info("listening", url=self.url, admin_url=self.admin_url, version=__version__)
+        if "KUBERNETES_SERVICE_HOST" in os.environ and any(b.supervised for b in self.control.fleet.backends):
+            self._log.warning(
+                "point the liveness probe at /livez: /health fails while Lifeline restarts an engine"
+            )
+
+    async def _launch_engines(self) -> None:
+        try:
+            await self.control.replicas.launch()
+        except BaseException:
+            await self._stop_engines()
+            raise
+
+    async def _await_stop(self) -> None:
+        member, workers = self.member, self.control.workers
+        await member.changed.until(lambda: member.order is not Order.RUN, None)
+        if member.order is Order.GIVE_WAY:
+            await self._admin.close()
+            await self.control.prepare_to_leave()
+            member.leave()
+        workers.note_stop()
+        self._log.info("draining; signal again to stop at once", in_flight=workers.in_flight)
+        await member.changed.until(lambda: member.order is Order.FINISH, None)
+
+    async def _stop_engines(self) -> None:
+        replicas, member = self.control.replicas, self.member
+        await member.unless_forced(replicas.stop(member.live.settings.restart.stop_timeout))
+        await replicas.stop(0)
+
+    def _on_packet(self, packet: Packet, descriptors: list[int]) -> None:
+        if "worker" in packet:
+            self.control.workers.connect(packet["worker"], packet["generation"], descriptors[0])
+        elif "reload" in packet:
+            self.control.reloader.ask()
+
+
+def _url(tls: object, host: str, port: int) -> str:
+    return f"{'https' if tls else 'http'}://{authority(host, port)}"

@@ -1,0 +1,73 @@
+"""Lifeline's own processes and its upgrades, as the top process tells of them."""
+
+import secrets
+
+import msgspec
+
+from proxy.control.admin.replies import Code, RefusalError
+from proxy.control.admin.shapes import Process, Upgrade
+from proxy.control.supervise.process import describe_exit
+from proxy.link.member import Member
+from proxy.link.packets import Packet
+from proxy.link.root import Order
+from proxy.link.table import BUSY
+
+ACCEPT_TIMEOUT = 5.0
+
+
+class Processes:
+    def __init__(self, member: Member) -> None:
+        self.upgrade: Upgrade | None = None  # The latest.
+        self._member = member
+        self._running: list[Packet] = []
+        self._replaced = member.metrics.counter(
+            "process_failures", "Lifeline's own processes that died or froze.", "role"
+        )
+        for role in ("control", "worker", "launcher"):
+            self._replaced.labels(role)
+        member.subscribe(self._on_packet)
+
+    @property
+    def numbers(self) -> set[int]:
+        """Empty until the top process has told of them."""
+        return {each["number"] for each in self._running}
+
+    def describe(self) -> list[Process]:
+        return [
+            Process(
+                each["role"],
+                each["pid"],
+                each["version"],
+                each["is_leaving"],
+                round(self._member.table.row(each["row"])[BUSY], 2) if each["row"] else None,
+            )
+            for each in self._running
+            if each["role"] != "launcher" and each["pid"]
+        ]
+
+    async def begin_upgrade(self) -> Upgrade:
+        """Raises RefusalError."""
+        member, name = self._member, secrets.token_hex(8)
+        if member.order is not Order.RUN or (self.upgrade and self.upgrade.state == "running"):
+            raise RefusalError(Code.CONFLICT, "Lifeline is being upgraded already, or is stopping.")
+        member.root.tell(upgrade=name)
+        await member.changed.until(lambda: self.upgrade and self.upgrade.id == name, ACCEPT_TIMEOUT)
+        if self.upgrade is None or self.upgrade.id != name:
+            raise RefusalError(Code.CONFLICT, "Lifeline is starting, stopping or being upgraded already.")
+        return self.upgrade
+
+    def _on_packet(self, packet: Packet, _: list[int]) -> None:
+        log = self._member.logs.log
+        if "processes" in packet:
+            self._running = packet["processes"]
+            self.upgrade = packet["upgrade"] and msgspec.convert(packet["upgrade"], Upgrade)
+        if ended := packet.get("ended"):
+            self._replaced.labels(ended["role"]).inc()
+            reason = "it stopped answering" if ended["was_frozen"] else describe_exit(ended["code"])
+            reason = self._member.logs.redact(ended["failure"] or reason)
+            log.error("process failed", role=ended["role"], pid=ended["pid"], reason=reason)
+        if upgraded := packet.get("upgraded"):
+            if upgraded["state"] == "done":
+                log.info("upgraded", detail=upgraded["detail"])
+            else:
+                log.error("upgrade failed; the old version goes on", reason=upgraded["detail"])

@@ -1,0 +1,87 @@
+"""What all workers' requests show of one run of one engine. Leases write it, in the backend's column."""
+
+from typing import TYPE_CHECKING
+
+from proxy.apis.routes import Task
+from proxy.link.table import COLUMN, Table
+from proxy.policy.evidence import NEVER
+
+if TYPE_CHECKING:
+    from proxy.link.lease import Lease
+
+# The cells of one run. They count only in a row whose first cell names that run.
+RUN = 0
+WORK = 1  # The requests that wait for the engine.
+ANSWERING = 2  # The part of the work that is in mid-answer.
+WORK_CHANGED_AT = 3  # When the work last left or reached zero.
+OUTPUT_AT = 4
+BACKLOG_AT = 5  # The same, for streams whose readers have held them back.
+# These outlast a run.
+LEASES = 6
+TASK = 7  # What the model last did for a client, as an index of TASKS.
+
+TASKS = (None, Task.GENERATE, Task.EMBED)
+
+
+class Traffic:
+    def __init__(self, table: Table, column: int, run: int, earlier: "Traffic | None" = None) -> None:
+        self.run = run
+        self.cells = self.run_cells = table.own_column(column)
+        self.leases: set[Lease] = earlier.leases if earlier else set()  # This process's, of any run.
+        self._table, self._column = table, column
+        self._task: Task | None = earlier.task if earlier else None
+        self._latest = dict.fromkeys((WORK_CHANGED_AT, OUTPUT_AT, BACKLOG_AT), NEVER)
+        if earlier:
+            earlier._close()
+
+    def begin_counting(self, *, is_new_backend: bool) -> None:
+        """For a worker, before its first lease on this run."""
+        for cell in range(COLUMN if is_new_backend else LEASES):
+            self.cells[cell] = 0
+        self.cells[RUN] = self.run
+
+    @property
+    def in_flight(self) -> int:
+        return int(self._table.total(LEASES, self._column))
+
+    @property
+    def task(self) -> Task | None:
+        self._task = TASKS[int(max(self._table.each(TASK, self._column), default=0))] or self._task
+        return self._task
+
+    @property
+    def work(self) -> int:
+        return int(sum(cells[WORK] for cells in self._rows()))
+
+    @property
+    def answering(self) -> int:
+        return int(sum(cells[ANSWERING] for cells in self._rows()))
+
+    @property
+    def work_changed_at(self) -> float:
+        """With several workers, the work may have lasted longer than any one's. That errs toward patience."""
+        busy_since = [cells[WORK_CHANGED_AT] for cells in self._rows() if cells[WORK]]
+        return min(busy_since) if busy_since else self._last(WORK_CHANGED_AT)
+
+    @property
+    def output_at(self) -> float:
+        return self._last(OUTPUT_AT)
+
+    @property
+    def backlog_at(self) -> float:
+        return self._last(BACKLOG_AT)
+
+    def _rows(self) -> "list[memoryview[float]]":
+        return [cells for cells in self._table.columns(self._column) if cells[RUN] == self.run]
+
+    def _last(self, cell: int) -> float:
+        """It is remembered, since a row goes with its worker."""
+        for cells in self._rows():
+            self._latest[cell] = max(self._latest[cell], cells[cell] or NEVER)
+        return self._latest[cell]
+
+    def _close(self) -> None:
+        """Its cells go to the next run, so the leases that it still has get others."""
+        for cell in self._latest:
+            self._last(cell)
+        self.run_cells = memoryview(bytearray(self.cells)).cast("d")

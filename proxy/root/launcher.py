@@ -1,0 +1,126 @@
+"""Loads one release and its settings, and forks control and workers when the top process asks.
+
+So they all run the same code, whatever has been installed since. They also share its memory, and start in
+milliseconds.
+"""
+
+import gc
+import importlib
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from proxy import __version__
+from proxy.config import ConfigError, Live, Settings
+from proxy.config.credentials import load_credentials
+from proxy.control.control import Resources
+from proxy.control.fleet.replicas import StartupError
+from proxy.control.page.page import read_page
+from proxy.control.process import ControlProcess
+from proxy.control.reloading import SettingsSource
+from proxy.control.supervise.preflight import check_settings
+from proxy.diagnose.catalogue import load_catalogue
+from proxy.link import table
+from proxy.link.member import Member
+from proxy.link.root import Root
+from proxy.policy.workers import default_workers
+from proxy.root import linux
+from proxy.root.ports import open_ports
+from proxy.runtime.cpus import usable_cpus
+from proxy.worker.process import run_worker
+from proxy.worker.tracing.setup import import_tracing
+
+# The standard library imports these at their first use.
+_LATE_IMPORTS = ("encodings.idna", "encodings.latin_1", "encodings.ascii", "concurrent.futures.thread")
+
+
+def serve(
+    root: Root,
+    load: Callable[[], Settings],
+    path: Path | None,
+    on_start: Callable[[ControlProcess], None] = lambda _: None,
+) -> NoReturn:
+    """Raises ConfigError or StartupError, in this process or in one that it forks.
+
+    `load` is called again for each reload, and `path` is the file whose change causes one. `on_start` is
+    called in each control process.
+    """
+    _check_upgrade(root, path)
+    settings = load()
+    check_settings(settings)
+    live = Live(settings, load_credentials(settings))
+    source = SettingsSource(load, path, settings)
+    resources = Resources(source, load_catalogue(settings.diagnose.causes), read_page())
+    _import_ahead(settings)
+    ports = open_ports(root, settings)
+    if (
+        stream := root.take("stderr")
+    ) is not None:  # So far the top process has kept it, to explain a failure.
+        os.dup2(stream, 2)
+        os.close(stream)
+    workers = settings.workers or default_workers(settings, usable_cpus())
+    root.tell(ready=True, version=__version__, workers=workers, ports=ports)
+    # Requests leave no cycles behind, and each walk through the heap holds up every stream.
+    gc.freeze()
+    gc.set_threshold(5000, 5, 10)
+
+    role, root = _fork_on_order(root)
+    try:
+        if role == "worker":
+            Member(root, live).run(run_worker)
+        Member(root, live).run(lambda member: ControlProcess(member, resources).run(on_start))
+    except Exception as error:
+        is_for_users = isinstance(error, ConfigError | StartupError)
+        root.explain_failure(str(error) if is_for_users else f"it raised {type(error).__name__}")
+        raise
+
+
+def _check_upgrade(root: Root, path: Path | None) -> None:
+    if root.table_version != table.VERSION:
+        raise StartupError("this version cannot take over from the one that runs. Restart Lifeline")
+    if not root.is_first and path and not path.is_file():
+        raise ConfigError(f"{path} is not a regular file, so it cannot be read again")
+
+
+def _import_ahead(settings: Settings) -> None:
+    """An install replaces files under running processes. Raises ConfigError."""
+    import_tracing(settings.tracing)
+    for name in (*_LATE_IMPORTS, *["kubernetes_asyncio"] * settings.kubernetes.needs_api):
+        with suppress(ImportError):  # Control says what is missing.
+            importlib.import_module(name)
+
+
+def _fork_on_order(root: Root) -> tuple[str, Root]:
+    """Returns only in a new process, which is the top process's own child."""
+    while True:
+        packet, descriptors = root.receive()
+        if "fork" in packet:
+            with socket.socket(fileno=descriptors[0]) as channel, suppress(OSError):  # Out of processes.
+                if _fork_orphan():
+                    root.channel.close()
+                    linux.die_with_parent()
+                    linux.set_name(f"lifeline-{packet['fork']}")
+                    own = Root(socket.socket(fileno=channel.detach()))
+                    own.tell(pid=os.getpid())
+                    return packet["fork"], own
+
+
+def _fork_orphan() -> bool:
+    """True in the new process, once the top process has adopted it."""
+    if parent := os.fork():
+        os.waitpid(parent, 0)
+        return False
+    parent = os.getpid()
+    try:
+        is_parent = os.fork() != 0
+    except OSError:
+        is_parent = True
+    if is_parent:
+        os._exit(0)
+    while os.getppid() == parent:
+        time.sleep(0.001)
+    return True
