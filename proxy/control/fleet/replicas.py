@@ -29,6 +29,7 @@ from proxy.link.backend import Backend, Drain
 from proxy.policy.reconcile import Entry
 from proxy.policy.state import State
 from proxy.runtime.isolation import contained, keep_running
+from proxy.runtime.local_store import LocalStore
 from proxy.runtime.logs import Logs
 
 
@@ -119,7 +120,9 @@ class Replicas:
             on_keys = partial(self._learn_keys, replica)
             self.supervise(
                 replica,
-                ProcessDriver(backend, self._fleet, engine, index or 0, settings, output, on_keys, log),
+                ProcessDriver(
+                    backend, self._fleet, engine, index or 0, settings, output, on_keys, log, LocalStore()
+                ),
             )
         if engine.log_source:
             replica.follow(log_source(engine.log_source, settings, replica.output.take))

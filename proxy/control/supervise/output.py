@@ -19,6 +19,7 @@ _PROBE_ACCESS_LINE = re.compile(
     r'"GET /(health|health_generate|metrics|is_sleeping|is_paused|v1/models) HTTP/1\.1" \d{3}[\w ]*$'
 )
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LINE_END = re.compile(rb"[\r\n]")
 _URL = re.compile(r"\w+://\S+")
 _HINT_OF_SECRET = re.compile(r"key|token|secret|passw|bearer|authorization", re.IGNORECASE)
 
@@ -42,6 +43,37 @@ class LineSplitter:
 
     def end(self) -> None:
         self.feed(b"\n")
+
+
+class KeptLines:
+    """The lines of what a keeper passes on. That may have gaps, and may repeat what another reader had."""
+
+    def __init__(self, on_line: OnLine, on_old_line: OnLine) -> None:
+        self._on_line, self._on_old_line = on_line, on_old_line
+        self._lines = LineSplitter(self._pass_on)
+        self._offset = 0
+        self._is_old = self._lacks_start = False
+
+    def feed(self, offset: int, data: bytes, *, again: bool) -> None:
+        missing, self._offset, self._is_old = offset - self._offset, offset + len(data), again
+        if missing:
+            self._lacks_start = True
+            self._lines.end()
+            if not again:
+                self._on_line("[lines skipped: the engine wrote them while Lifeline was not reading]")
+        if self._lacks_start:
+            # The rest of a logged prompt would not be recognised as one.
+            if (line_end := _LINE_END.search(data)) is None:
+                return
+            data, self._lacks_start = data[line_end.end() :], False
+        self._lines.feed(data)
+
+    def end(self, *, again: bool) -> None:
+        self._is_old = again
+        self._lines.end()
+
+    def _pass_on(self, line: str) -> None:
+        (self._on_old_line if self._is_old else self._on_line)(line)
 
 
 class LineReader(asyncio.Protocol):
@@ -132,20 +164,32 @@ class EngineOutput:
         self._last_line, self._last_at = "", 0.0
 
     def take(self, line: str) -> None:
-        # vLLM logs each of Lifeline's probes, one a second.
-        if '"GET /' in line and _PROBE_ACCESS_LINE.search(line):
+        if _is_probe(line):
             return
         self._backend.evidence.record_log_line(now := monotonic())
-        # A loop that prints one line for ever has nothing new to say.
-        if line != self._last_line or now - self._last_at > _TURN:
-            self._last_line, self._last_at = line, now
-            self._read(line)
+        self._read_if_new(line, now)
         if self._shown:
             self._shown.add(line)
+
+    def take_old(self, line: str) -> None:
+        """One that an earlier control process has shown. It is no sign of life, but may explain a death."""
+        if not _is_probe(line):
+            self._read_if_new(line, monotonic())
 
     def flush(self) -> None:
         if self._shown:
             self._shown.flush()
+
+    def _read_if_new(self, line: str, now: float) -> None:
+        # A loop that prints one line for ever has nothing new to say.
+        if line != self._last_line or now - self._last_at > _TURN:
+            self._last_line, self._last_at = line, now
+            self._read(line)
+
+
+def _is_probe(line: str) -> bool:
+    """vLLM logs each of Lifeline's probes, one a second."""
+    return '"GET /' in line and _PROBE_ACCESS_LINE.search(line) is not None
 
 
 class LastLine:

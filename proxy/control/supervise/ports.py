@@ -10,10 +10,37 @@ from pathlib import Path
 from time import monotonic
 
 from proxy.config.values import LOOPBACK
+from proxy.control.supervise.stored import StoredCopy
+from proxy.runtime.descriptor_store import DescriptorStore
 
 _RECHECK = 0.1
 _KERNEL_RANGE = Path("/proc/sys/net/ipv4/ip_local_port_range")
 _TRIES = 100
+
+
+class PortClaim:
+    """One replica's reserved port."""
+
+    def __init__(self, store: DescriptorStore) -> None:
+        self.stored = StoredCopy(store, "port")
+        self._claim: socket.socket | None = None
+
+    def renew(self, besides: Container[int]) -> int:
+        """Raises OSError."""
+        self.release()
+        port, self._claim = reserve_port(besides)
+        self.stored.keep(self._claim.fileno())
+        return port
+
+    def adopt(self, name: str | None) -> None:
+        if (descriptor := self.stored.take(name)) is not None:
+            self._claim = socket.socket(fileno=descriptor)
+
+    def release(self) -> None:
+        if self._claim is not None:
+            self._claim.close()
+            self._claim = None
+        self.stored.forget()
 
 
 def reserve_port(besides: Container[int]) -> tuple[int, socket.socket]:

@@ -7,6 +7,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from proxy.control.supervise.stored import StoredCopy
+from proxy.runtime.descriptor_store import DescriptorStore
+
 MARKER = ".lifeline"
 _MAX_WITH_ONE_NAME = 64
 
@@ -14,8 +17,9 @@ _MAX_WITH_ONE_NAME = 64
 class TritonCache:
     """Kept between runs of Lifeline, since compiling takes minutes. A lock keeps a second Lifeline out."""
 
-    def __init__(self, state_dir: Path | None, name: str) -> None:
+    def __init__(self, state_dir: Path | None, name: str, store: DescriptorStore | None = None) -> None:
         self.directory: Path | None = None
+        self.stored = StoredCopy(store, "triton")  # Of the lock.
         # Not `triton`: an engine that was started in `state_dir` would import the folder.
         self._root = state_dir and state_dir.absolute() / "triton-caches"
         self._name = name.replace(":", "_")  # Compilers read a colon as the end of a path.
@@ -30,6 +34,12 @@ class TritonCache:
             self.directory = Path(tempfile.mkdtemp(prefix="lifeline-triton-"))
             (self.directory / MARKER).touch()
         return self.directory
+
+    def adopt(self, directory: Path, lock: str | None) -> None:
+        """`lock` is its name in the store. A directory whose lock is lost may be another's by now."""
+        self._lock = self.stored.take(lock)
+        if lock is None or self._lock is not None:
+            self.directory = directory
 
     def clear(self) -> bool:
         """Blocks. Touches only a directory that Lifeline made, and follows no link out of it."""
@@ -47,7 +57,10 @@ class TritonCache:
 
     def release(self) -> None:
         if self._lock is not None:
+            # At once: a successor may ask for it before the store has closed its copy.
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
             os.close(self._lock)
+            self.stored.forget()
         elif self.directory is not None:
             shutil.rmtree(self.directory, ignore_errors=True)
         self.directory = self._lock = None
@@ -70,6 +83,7 @@ class TritonCache:
         lock = os.open(directory / MARKER, os.O_RDWR)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.stored.keep(lock)
         except OSError:
             os.close(lock)
             return False

@@ -1,11 +1,12 @@
-"""The driver of an engine that is Lifeline's own child."""
+"""The driver of an engine that Lifeline has started itself."""
 
 import asyncio
 import os
-import socket
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from urllib.parse import urlsplit
 
+import msgspec
 from structlog.typing import FilteringBoundLogger
 
 from proxy.config import BackendSettings, ConfigError, Settings
@@ -13,15 +14,29 @@ from proxy.config.values import LOOPBACK
 from proxy.control.fleet.backend import ManagedBackend
 from proxy.control.supervise.drivers.base import Driver, DriverError, Exit, HopelessError, Order
 from proxy.control.supervise.fallbacks import with_fallbacks
-from proxy.control.supervise.output import EngineOutput
-from proxy.control.supervise.ports import is_taken, reserve_port, wait_until_free
+from proxy.control.supervise.output import EngineOutput, KeptLines
+from proxy.control.supervise.ports import PortClaim, is_taken, wait_until_free
 from proxy.control.supervise.process import CannotStartError, EngineProcess, ShortageError, describe_exit
 from proxy.control.supervise.triton import TritonCache
 from proxy.diagnose.store import default_state_dir
 from proxy.engine.command_line import CommandLine
 from proxy.link.fleet import Fleet
+from proxy.runtime.descriptor_store import DescriptorStore
 
 PORT_TIMEOUT = CHECK_TIMEOUT = 10.0
+
+
+class RunningEngine(msgspec.Struct, frozen=True):
+    """What the next control needs to adopt an engine. Later versions read it, so new fields get defaults."""
+
+    pid: int
+    mark: str
+    keys: tuple[str, ...] = ()  # Secret.
+    triton_directory: str | None = None
+    # Names in the store of descriptors.
+    channel: str | None = None
+    port_claim: str | None = None
+    triton_lock: str | None = None
 
 
 class ProcessDriver(Driver):
@@ -37,6 +52,7 @@ class ProcessDriver(Driver):
         output: EngineOutput,
         on_keys: Callable[[list[str]], None],
         log: FilteringBoundLogger,
+        store: DescriptorStore,
     ) -> None:
         super().__init__()
         self._backend = backend
@@ -45,15 +61,40 @@ class ProcessDriver(Driver):
         self._index = index
         self._settings = settings.restart
         self._output = output
-        self._cache = TritonCache(settings.state_dir or default_state_dir(os.environ), backend.name)
+        self._cache = TritonCache(settings.state_dir or default_state_dir(os.environ), backend.name, store)
         self._on_keys = on_keys  # Told at each start of the API keys that the engine will accept.
         self._log = log
         self._process: EngineProcess | None = None
-        self._port_claim: socket.socket | None = None
+        self._store = store
+        self._port_claim = PortClaim(store)
+        self._keys: tuple[str, ...] = ()
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process and not self._process.has_ended else None
+
+    def save(self) -> RunningEngine | None:
+        if (process := self._process) is None:
+            return None
+        return RunningEngine(
+            pid=process.pid,
+            mark=process.mark,
+            keys=self._keys,
+            triton_directory=str(self._cache.directory) if self._cache.directory else None,
+            channel=process.stored.name,
+            port_claim=self._port_claim.stored.name,
+            triton_lock=self._cache.stored.name,
+        )
+
+    def adopt(self, saved: RunningEngine) -> None:
+        """Call it before `launch`, which then attaches to this engine and starts none."""
+        lines = KeptLines(self._output.take, self._output.take_old)
+        self._process = EngineProcess.adopt(saved.pid, saved.mark, saved.channel, lines, self._store)
+        self._port_claim.adopt(saved.port_claim)
+        if saved.triton_directory:
+            self._cache.adopt(Path(saved.triton_directory), saved.triton_lock)
+        self._keys = saved.keys
+        self._on_keys(list(saved.keys))
 
     async def check(self) -> None:
         command, engine = self._command(urlsplit(self._backend.url).port or 0), self._engine
@@ -67,11 +108,16 @@ class ProcessDriver(Driver):
             raise HopelessError(str(error) or "its files were not read in time.") from None
 
     async def launch(self, port_timeout: float = 0) -> None:
+        if self._process is not None and not self._process.is_attached:
+            self._process.attach()
+            self._log.info("engine adopted", pid=self._process.pid, url=self._backend.url)
+            return
         try:
             async with asyncio.timeout(CHECK_TIMEOUT):
                 digest, keys = await asyncio.to_thread(_read_identity, self._command(0))
         except TimeoutError:
             raise DriverError("its files were not read in time") from None
+        self._keys = tuple(keys)
         self._on_keys(keys)
         port = await self._claim_port(port_timeout)
         self._backend.set_engine(self._engine.url or f"http://{LOOPBACK}:{port}", digest)
@@ -79,7 +125,9 @@ class ProcessDriver(Driver):
         # Python buffers output to a pipe, and would take a crash's last words with it.
         env = {"PYTHONUNBUFFERED": "1", **os.environ, **command.env, **await self._cache_variables(command)}
         try:
-            self._process = await EngineProcess.start(command.argv, env, self._engine.cwd, self._output.take)
+            self._process = await EngineProcess.start(
+                command.argv, env, self._engine.cwd, self._output.take, self._store
+            )
         except ShortageError as error:
             # Not hopeless: clients can use up descriptors, and must not make an engine `failed`.
             raise DriverError(str(error)) from None
@@ -96,8 +144,7 @@ class ProcessDriver(Driver):
     async def close(self, timeout: float) -> None:
         await self._stop(timeout)
         self._cache.release()
-        if self._port_claim is not None:
-            self._port_claim.close()
+        self._port_claim.release()
 
     def _command(self, port: int) -> CommandLine:
         engine = self._engine
@@ -142,14 +189,11 @@ class ProcessDriver(Driver):
         if self._engine.url is None:
             # A new one each time: vLLM 0.6 cannot bind a port again for a minute after a crash.
             try:
-                if self._port_claim is not None:
-                    self._port_claim.close()
-                port, self._port_claim = reserve_port(
+                return self._port_claim.renew(
                     besides={urlsplit(other.url).port or 0 for other in self._fleet.backends}
                 )
             except OSError as error:
                 raise DriverError(f"no free port: {error.strerror}") from None
-            return port
         address = urlsplit(self._engine.url)
         assert address.hostname is not None
         assert address.port is not None
