@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 import aiohttp
 import anthropic
 import openai
+import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -28,6 +29,8 @@ _LOADING = 0.5  # A fork would be up before Lifeline's first look, which no engi
 _NAMES_PER_LOOK = 10
 _LONGEST_SCRAPE_PAUSE = 0.1  # A scrape costs ten times as much as a look at the states.
 _AS_PROBE = {"user-agent": "lifeline/tests"}  # The simulator leaves these out of its count of requests.
+# The default depends on the machine. TEST_WORKERS=3 shows which tests assume one worker.
+_WORKERS = int(os.environ.get("TEST_WORKERS", "1"))
 _MARK = "log-mark-"
 _numbers = itertools.count()
 
@@ -128,6 +131,25 @@ class Proxy(Child):
         await self.await_output(r'"event":"listening".*\n')
         [line] = self.written("listening")
         self.url, self.admin_url = line["url"].replace("0.0.0.0", "127.0.0.1"), line["admin_url"]
+
+    def processes(self, role):
+        """Its living children that are a `worker`, `control` or `launch`, oldest first."""
+        found = []
+        for child in psutil.Process(self.pid).children():
+            with suppress(psutil.Error):
+                if child.name() == f"lifeline-{role}"[:15] and child.status() != psutil.STATUS_ZOMBIE:
+                    found.append((child.create_time(), child.pid, child))
+        return [child for _, _, child in sorted(found)]
+
+    @property
+    def worker(self):
+        [only] = self.processes("worker")
+        return only
+
+    @property
+    def control(self):
+        [only] = self.processes("control")
+        return only
 
     def written(self, event=None, **fields):
         """The lines that have reached the file. Only for a condition of `eventually`."""
@@ -311,7 +333,8 @@ class Stage:
         """Runs `lifeline ARGUMENTS` on free ports. Keywords are the sections of its settings file."""
         path = self.directory / f"settings-{len(self.children)}.yaml"
         settings["health"] = {"interval": 0.1} | settings.get("health", {})
-        path.write_text(yaml.safe_dump({"host": "127.0.0.1", "port": 0, "admin_port": 0} | settings))
+        fixed = {"host": "127.0.0.1", "port": 0, "admin_port": 0, "workers": _WORKERS}
+        path.write_text(yaml.safe_dump(fixed | settings))
         command, *rest = arguments
         own_authority = os.environ.get("SSL_CERT_FILE", "").startswith(str(self.directory))
         reads_on_import = own_authority or not all(name.startswith("LIFELINE_") for name in env or ())
