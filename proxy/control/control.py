@@ -31,8 +31,9 @@ from proxy.control.kube.cluster import Cluster
 from proxy.control.page.page import PageFiles, StatusPage
 from proxy.control.processes import Processes
 from proxy.control.publisher import Publisher
-from proxy.control.reloading import Reloader, SettingsSource
+from proxy.control.reloading import Reading, Reloader, SettingsSource
 from proxy.control.reports import hear_reports
+from proxy.control.settings_in_force import restore_settings, save_settings
 from proxy.control.sidecar import Sidecar
 from proxy.control.supervise.permits import KillPermits
 from proxy.control.workers import Workers
@@ -55,6 +56,7 @@ class Resources:
     """What the launcher has read, so that a later change on disk cannot keep a new control from starting."""
 
     settings: SettingsSource
+    reading: Reading
     catalogue: Catalogue
     page: PageFiles
 
@@ -62,6 +64,7 @@ class Resources:
 class Control:
     def __init__(self, member: Member, resources: Resources) -> None:
         """Raises ConfigError."""
+        self._member, reading = member, restore_settings(member) or resources.reading
         live, logs, metrics, root = member.live, member.logs, member.metrics, member.root
         settings, log, client = live.settings, logs.log, EngineClient(member.session)
         self.live, self._log = live, log
@@ -94,11 +97,11 @@ class Control:
         starts = Starts(fleet, replicas, StartTimes(self._state_dir) if self._state_dir else None, log)
         restarts = Restarts(live, link, workers, replicas, client, starts, events, logs)
         self._reconciler = reconciler = Reconciler(live, replicas, restarts, log)
-        self.handover = Handover(member, fleet, link, replicas, reconciler)
+        self.handover = Handover(member, fleet, link, replicas, reconciler, incidents)
         guard = Guard(live, events.hang_up, log)
         followers = [each.apply_new_settings for each in (reconciler, replicas, guard, sidecar) if each]
         self.reloader = reloader = Reloader(
-            live, resources.settings, reconciler.rollout, followers, self._spread_settings, logs
+            live, resources.settings, reading, reconciler.rollout, followers, self._spread_settings, logs
         )
 
         # What operators see and do.
@@ -188,8 +191,8 @@ class Control:
         self.handover.save()
         self._publisher.flush()
 
-    async def _spread_settings(self) -> None:
-        self.handover.apply_new_settings()
+    async def _spread_settings(self, reading: Reading) -> None:
+        save_settings(self._member, reading)
         self._publisher.apply_new_settings()
         self.link.directory.rebuild()
         await self._settle()

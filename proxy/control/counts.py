@@ -2,8 +2,6 @@
 
 import asyncio
 
-import msgspec
-
 from proxy.control import saved
 from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.processes import Processes
@@ -12,13 +10,12 @@ from proxy.engine.client import EngineClient, NoReplyError
 from proxy.engine.metrics import merge
 from proxy.link.backend import Backend
 from proxy.link.member import Member
-from proxy.link.messages import LastCounts, Topic
+from proxy.link.messages import Counted, Topic
 from proxy.policy.state import UP
-from proxy.runtime.totals import Family, Totals, render
+from proxy.runtime.totals import Totals, render
 
 SCRAPE_TIMEOUT = 2.0
 COLLECT_EVERY = 5.0  # A worker that is killed takes with it what it has counted since.
-_FAMILIES = msgspec.msgpack.Decoder(list[Family])
 
 
 class Counts:
@@ -26,7 +23,7 @@ class Counts:
         self.totals = saved.load(member.root, "totals", Totals) or Totals()
         self._member, self._fleet, self._workers, self._processes = member, fleet, workers, processes
         self._client = EngineClient(member.session)
-        workers.on(LastCounts, lambda worker, last: self.totals.note(worker.number, last.families))
+        workers.on(Counted, lambda worker, counted: self.totals.note(worker.number, counted.families))
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -37,8 +34,7 @@ class Counts:
 
     async def collect(self) -> None:
         """Brings `totals` up to date."""
-        for number, answer in (await self._workers.ask(Topic.COUNTS)).items():
-            self.totals.note(number, _FAMILIES.decode(answer))
+        await self._workers.ask(Topic.COUNTS)
         self._forget_ended()
 
     def save(self) -> None:

@@ -18,7 +18,9 @@ from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
 from proxy.control.fleet.columns import Columns
 from proxy.control.fleet.reconciler import Reconciler
 from proxy.control.fleet.replicas import Replica, Replicas
+from proxy.control.incidents.recorder import IncidentRecorder
 from proxy.control.supervise.drivers.process import ProcessDriver, RunningEngine
+from proxy.diagnose.incident import Incident
 from proxy.link.link import Link
 from proxy.link.member import Member
 from proxy.link.messages import Listed
@@ -29,6 +31,7 @@ from proxy.policy.restart import Fallbacks
 from proxy.policy.snapshot import Snapshot
 from proxy.runtime.notifier import Notifier
 
+KEPT_INCIDENTS = 20  # The others are on disk.
 SAVE_SPACING = 0.02
 SAVE_EVERY = 2.0  # For what changes with no new snapshot, such as the count of a quarantine's refusals.
 
@@ -50,6 +53,7 @@ class _Backend(Struct):
     listed: Listed
     fallbacks: Fallbacks
     has_left: bool
+    is_cause_open: bool
     child: _Child | None
 
 
@@ -61,27 +65,28 @@ class _State(Struct):
     addresses: dict[str, list[str]]
     outdated: list[str]
     refusals: dict[str, int]
-
-
-def restore_settings(member: Member) -> None:
-    """Those in force, which the file may no longer hold. A new release begins with what it has read."""
-    if packed := saved.load(member.root, _settings_name(member), bytes):
-        member.live.unpack(packed)
-        for secret in member.live.credentials.secrets:
-            member.logs.keep_secret(secret)
+    incidents: list[Incident]
 
 
 class Handover:
     def __init__(
-        self, member: Member, fleet: ManagedFleet, link: Link, replicas: Replicas, reconciler: Reconciler
+        self,
+        member: Member,
+        fleet: ManagedFleet,
+        link: Link,
+        replicas: Replicas,
+        reconciler: Reconciler,
+        incidents: IncidentRecorder,
     ) -> None:
         self._member, self._root = member, member.root
         self._fleet, self._link, self._replicas, self._reconciler = fleet, link, replicas, reconciler
+        self._incidents, self._archive = incidents, incidents.archive
         self._saved: dict[int, object] = {}  # The essentials of each backend, as they were last saved.
         self._is_due = False
         self._changed = Notifier()
         fleet.subscribe_to_edits(self._on_edit)
         fleet.subscribe_to_notices(lambda *_: self._ask_for_save())
+        incidents.archive.subscribe(lambda _: self._ask_for_save())
         link.directory.subscribe(lambda _: self._ask_for_save())
         link.quarantine.subscribe(lambda: saved.save(self._root, "quarantine", link.quarantine.entries()))
 
@@ -102,11 +107,11 @@ class Handover:
         self._fleet.use_columns(state.columns)
         self._replicas.pause_restarts(state.paused_since)
         self._reconciler.carry_on(state.addresses, state.outdated)
+        for incident in state.incidents:
+            self._archive.put(incident)
+        incidents = {incident.id: incident for incident in state.incidents}
         for each in sorted(state.backends, key=lambda each: not each.has_left):
-            self._restore_backend(each)
-
-    def apply_new_settings(self) -> None:
-        saved.save(self._root, _settings_name(self._member), self._member.live.pack())
+            self._restore_backend(each, incidents.get(each.snapshot.incident or ""))
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -126,6 +131,7 @@ class Handover:
             self._reconciler.addresses,
             self._reconciler.rollout.outdated,
             {entry.fingerprint: entry.refused for entry in self._link.quarantine.entries()},
+            self._archive.of_this_run()[:KEPT_INCIDENTS],
         )
         saved.save(self._root, "state", state)
 
@@ -140,10 +146,11 @@ class Handover:
             self._link.directory.listed(backend),
             backend.fallbacks,
             has_left,
+            bool(replica and replica.incidents.is_cause_open),
             _describe_child(replica) if replica else None,
         )
 
-    def _restore_backend(self, was: _Backend) -> None:
+    def _restore_backend(self, was: _Backend, incident: Incident | None) -> None:
         backend = self._fleet.restore(was.column, was.run, was.snapshot, was.observed)
         self._link.directory.learn(backend, was.listed)
         backend.set_fallbacks(was.fallbacks)
@@ -151,7 +158,10 @@ class Handover:
             backend.evidence.record_earlier_service()
         if was.has_left:
             self._fleet.remove(backend)
-        elif child := was.child:
+            return
+        if incident and incident.recovery_seconds is None:
+            self._incidents.track(backend).carry_on(incident, is_cause_open=was.is_cause_open)
+        if child := was.child:
             entry = Entry(child.name, BackendSettings.model_validate(json.loads(child.settings)))
             self._replicas.adopt(backend, entry, child.place, child.engine, child.started_at)
         else:
@@ -169,10 +179,6 @@ class Handover:
     def _ask_for_save(self) -> None:
         self._is_due = True
         self._changed.fire()
-
-
-def _settings_name(member: Member) -> str:
-    return f"settings-{member.root.generation}"
 
 
 def _describe_child(replica: Replica) -> _Child | None:

@@ -10,7 +10,6 @@ import psutil
 from proxy import __version__
 from proxy.config.values import authority
 from proxy.control.control import Control, Resources
-from proxy.control.handover import restore_settings
 from proxy.link.member import Member
 from proxy.link.packets import Packet
 from proxy.link.root import Order
@@ -25,7 +24,6 @@ _CROWDED = "connections wait to be accepted: raise the limit on open files"
 class ControlProcess:
     def __init__(self, member: Member, resources: Resources) -> None:
         """Raises ConfigError."""
-        restore_settings(member)
         self.member, self._log = member, member.logs.log
         live, ports = member.live, member.root.ports
         self.control = control = Control(member, resources)

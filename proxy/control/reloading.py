@@ -26,7 +26,7 @@ RELOADABLE = frozenset(
     | {"tls", "admin_tls", "backend_tls", "admin_token", "admin_token_file"}
 )
 
-_Stamps = dict[Path, tuple[int, ...] | None]
+Stamps = dict[Path, tuple[int, ...] | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,27 +36,40 @@ class SettingsSource:
     first: Settings  # What it gave at the start.
 
 
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The latest reading of the files, which the next control goes on from."""
+
+    stamps: Stamps
+    outcome: Reloaded | None = None
+
+    @classmethod
+    def first(cls, source: SettingsSource) -> "Reading":
+        return cls(_stamps([source.path, *_files_named_in(source.first)]))
+
+
 class Reloader:
     def __init__(
         self,
         live: Live,
         source: SettingsSource,
+        reading: Reading,
         rollout: Rollout,
         listeners: list[Callable[[], None]],
-        spread: Callable[[], Awaitable[None]],
+        spread: Callable[[Reading], Awaitable[None]],
         logs: Logs,
     ) -> None:
         """Each listener puts new settings to use. `spread` returns once every process has those in force."""
         self._spread = spread
         self._counts = {"ok": 0, "failed": 0}
-        self._last: Reloaded | None = None
+        self._last = reading.outcome
         self._rollout = rollout
         self._listeners = listeners
         self._live = live
         self._source = source
         self._logs = logs
-        self._files = _files_named_in(live.settings)
-        self._loaded = self._stamps()
+        self._files = list(reading.stamps)
+        self._loaded = reading.stamps
         self._turn = asyncio.Lock()
         self._is_asked = False
         self._asked = Notifier()
@@ -109,11 +122,11 @@ class Reloader:
                 error = self._logs.redact(f"cannot read {failure.filename}: {failure.strerror}")
             if error:
                 await self._revoke_keys()
-            await self._spread()
             rollout = self._rollout
             self._last = Reloaded(
                 now(), changed, needs_restart, error, warnings, rollout.restart, rollout.outdated
             )
+            await self._spread(Reading(self._loaded, self._last))
             self._report(self._last)
             return self._last
 
@@ -180,13 +193,17 @@ class Reloader:
         for warning in reload.warnings:
             log.warning(CHECK_THIS, reason=warning)
 
-    def _stamps(self) -> _Stamps:
-        return {path: _stamp(path) for path in (self._source.path, *self._files) if path is not None}
+    def _stamps(self) -> Stamps:
+        return _stamps([self._source.path, *self._files])
 
 
 def _files_named_in(settings: Settings) -> list[Path]:
     """vLLM's too, so that a mistake there is reported before an engine has to start with it."""
     return [*files_behind(settings), *vllm_files(settings)]
+
+
+def _stamps(paths: list[Path | None]) -> Stamps:
+    return {path: _stamp(path) for path in paths if path is not None}
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

@@ -148,8 +148,8 @@ class Refused(Struct):
     fingerprint: str
 
 
-class LastCounts(Struct):
-    """The worker is about to end."""
+class Counted(Struct):
+    """When control asks, and as the worker ends."""
 
     families: list[Family]
 
@@ -176,7 +176,7 @@ class Listed(Struct):
 
 class Topic(StrEnum):
     NOTHING = "nothing"
-    COUNTS = "counts"  # Of a worker: its families of metrics.
+    COUNTS = "counts"  # Of a worker, which sends `Counted` ahead of its answer.
     REQUEST = "request"  # Of a worker: the backend and the attempt of the request with this id.
     SCRAPE = "scrape"  # Of control: /metrics, for a client with this authorization.
     ENGINE_MAY_LIVE = "engine may live"  # Of a sidecar's control.

@@ -44,6 +44,7 @@ class Snapshot:
     serving_since: float = NEVER  # When its engine last came into service.
 
     deaths: int = 0  # An operator's restart counts, since it too loses what the engine held.
+    unplanned_deaths: int = 0
     outage_since: float | None = None  # The last progress before a death, until an engine serves again.
     only_suspected: bool = False  # Its latest death was judged from silence, so the engine may be alive.
     ended_on_purpose: bool = False  # Its latest death was a SIGTERM, an operator's doing or a clean stop.
@@ -70,6 +71,7 @@ def after_verdict(backend: Snapshot, verdict: Verdict, evidence: Evidence, now: 
         return replace(
             moved,
             deaths=backend.deaths + (old in UP),
+            unplanned_deaths=backend.unplanned_deaths + (old in UP),
             outage_since=outage_start(old, evidence, now) if old in UP else backend.outage_since,
             only_suspected=verdict.hung or evidence.observed.health is Health.NO_ROUTE,
         )

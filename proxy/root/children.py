@@ -133,7 +133,6 @@ class Children:
                     self._on_packet(child, packet)
             self._selector.unregister(child.channel)
             child.has_hung_up = True
-            child.kill()
 
     def forget(self, name: str) -> None:
         if name in self.store:

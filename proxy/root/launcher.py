@@ -21,7 +21,7 @@ from proxy.control.control import Resources
 from proxy.control.fleet.replicas import StartupError
 from proxy.control.page.page import read_page
 from proxy.control.process import ControlProcess
-from proxy.control.reloading import SettingsSource
+from proxy.control.reloading import Reading, SettingsSource
 from proxy.control.supervise.preflight import check_settings
 from proxy.diagnose.catalogue import load_catalogue
 from proxy.link import table
@@ -54,7 +54,9 @@ def serve(
     check_settings(settings)
     live = Live(settings, load_credentials(settings))
     source = SettingsSource(load, path, settings)
-    resources = Resources(source, load_catalogue(settings.diagnose.causes), read_page())
+    resources = Resources(
+        source, Reading.first(source), load_catalogue(settings.diagnose.causes), read_page()
+    )
     _import_ahead(settings)
     ports = open_ports(root, settings)
     if (

@@ -63,6 +63,8 @@ class Top:
             try:
                 self._stop() if self._stops else self._start_what_is_missing()
             except OSError as error:
+                if self._current is None:
+                    _complain(f"cannot start its processes: {error}")
                 self._on_failed_start(error.strerror or str(error), self._next, 1)
             self._tell_children()
         return self._exit_code
@@ -104,11 +106,12 @@ class Top:
                 self._children.facts["is_first"] = False
 
     def _on_end(self, child: Child) -> None:
-        if child.order is not Order.RUN:
-            if child.role == "control" and self._stops and child.code:
-                self._exit_code = self._exit_code or 1
+        if child.role == "control" and self._stops and child.code:
+            self._exit_code = self._exit_code or 1
+        was_dismissed = child.order is not Order.RUN
+        if was_dismissed and not (child.is_ready and child.code and child.role != "launcher"):
             return
-        if child.generation is self._next:
+        if child.generation is self._next and not was_dismissed:
             self._on_failed_start(_explain(child), child.generation, child.code)
             return
         facts = ("role", "pid", "code", "was_frozen", "failure")
@@ -125,13 +128,18 @@ class Top:
         if generation is not None:
             self._next = None
             self._end_upgrade(generation, "failed", reason)
-        if generation is None or not self._children.of("launcher", self._current):
+        has_launcher = self._children.of("launcher", self._current)
+        if not (has_launcher or self._children.of("worker", self._current)):
+            _complain(f"no worker is left, and none can be started: {reason}")
+            self._stops, self._exit_code = self._stops or 1, 1
+        elif generation is None or not has_launcher:
             self._delay = min(max(2 * self._delay, FIRST_DELAY), LONGEST_DELAY)
             self._not_before = time.monotonic() + self._delay
 
     def _end_frozen(self, elapsed: float) -> None:
         for child in self._children:
-            if child.role == "launcher" and (child.is_ready or self._current is None):
+            is_waiting = child.role == "launcher" and (child.is_ready or self._current is None)
+            if is_waiting and not child.has_hung_up:
                 continue
             heartbeat = self._children.table.row(child.row)[HEARTBEAT] if child.row else 0
             # One that is taking over, or handing over, must also get to the end of that.
@@ -247,6 +255,12 @@ class Top:
             | {"version": child.generation.version, "is_leaving": child.order is Order.GIVE_WAY}
             for child in self._children
         ]
+
+
+def _complain(reason: str) -> None:
+    """As Lifeline ends. At any other time, control writes the log."""
+    with suppress(OSError):
+        os.write(2, f"lifeline: {reason}\n".encode(errors="replace"))
 
 
 def _explain(child: Child) -> str:

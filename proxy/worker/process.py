@@ -8,8 +8,8 @@ import msgspec
 from proxy.link.member import Member
 from proxy.link.messages import (
     Answer,
+    Counted,
     EndAll,
-    LastCounts,
     NewSettings,
     Question,
     SetDraining,
@@ -59,7 +59,7 @@ class _WorkerProcess:
         await worker.in_flight.end_all()
         await self._port.close()
         await worker.close()
-        self._control.send(LastCounts(member.metrics.collect()))
+        self._control.send(Counted(member.metrics.collect()))
         await self._control.ask(Topic.NOTHING, LAST_WORD_TIMEOUT)
 
     async def _serve(self) -> None:
@@ -81,7 +81,7 @@ class _WorkerProcess:
     def _answer(self, question: Question) -> None:
         content: object = None
         if question.topic is Topic.COUNTS:
-            content = self._member.metrics.collect()
+            self._control.send(Counted(self._member.metrics.collect()))
         elif question.topic is Topic.REQUEST:
             content = self._worker.in_flight.locate(question.about.decode())
         self._control.send(Answer(question.number, msgspec.msgpack.encode(content)))

@@ -41,7 +41,6 @@ MODELS_SHOWN = 100
 class _Shown:
     state: State | None = None
     since: datetime = field(default_factory=now)
-    deaths: int = 0
 
 
 @dataclass(eq=False)
@@ -115,7 +114,7 @@ class FleetStatus:
             pid=supervisor.driver.pid if supervisor else None,
             drains=list(backend.drains),
             fallbacks=list(backend.fallbacks.in_force),
-            deaths=shown.deaths,
+            deaths=backend.snapshot.unplanned_deaths,
             loading=self._starts.loading(replica),
             ready_in=_ready_in(backend),
             incident=IncidentSummary.of(incident) if incident else None,
@@ -124,7 +123,6 @@ class FleetStatus:
         )
 
     def _on_change(self, change: Change) -> None:
-        self._shown[change.backend].deaths += change.is_death
         self._announce(change.backend, change.backend.shown_state, reason_for(change.backend))
 
     def _on_notice(self, backend: Backend, notice: Notice) -> None:

@@ -83,7 +83,9 @@ class IncidentRecorder:
         self._line_listeners.append(listener)
 
     def track(self, backend: ManagedBackend) -> IncidentTracker:
-        """Call it as the backend joins."""
+        """Call it as the backend joins. Safe to repeat."""
+        if backend in self._trackers:
+            return self._trackers[backend]
         announce, pass_on = partial(self._announce, backend), partial(self._pass_on_line, backend)
         tracker = IncidentTracker(
             backend, self._catalogue, self.archive, self._logs.redact, announce, pass_on

@@ -17,7 +17,7 @@ from proxy.diagnose.incident import LINE_BYTES, NAME_BYTES, STACK_BYTES, Inciden
 from proxy.link.backend import Change
 from proxy.policy.evidence import NEVER
 from proxy.policy.sidecar import describe, diagnosis_in
-from proxy.policy.state import UP, State
+from proxy.policy.state import DOWN, UP, State
 from proxy.runtime.isolation import contained
 
 SETTLE_AFTER = 2.0  # The lines that explain a death can come after it is noticed.
@@ -46,6 +46,22 @@ class IncidentTracker:
         self._was_expected = False  # The end of this run is recorded, and alerts nobody.
         if self._backend.state in UP:  # It served under an earlier control.
             self._run.mark_serving()
+
+    @property
+    def is_cause_open(self) -> bool:
+        return self._settling is not None
+
+    def carry_on(self, incident: Incident, *, is_cause_open: bool) -> None:
+        """With one that an earlier control has opened, and whose engine is not back yet."""
+        down_since = monotonic() - (datetime.now(UTC) - incident.at).total_seconds()
+        self.recent.open(incident, down_since, down_since)
+        if self._backend.state in DOWN:
+            self._incident = incident
+            if incident.kind == "death":
+                self._run.mark_serving()
+            if is_cause_open:
+                self._backend.set_diagnosis(None)  # The log is read again.
+                self._settle_later()
 
     def saw_line(self, line: str) -> None:
         """Of the engine's log, from any source. It keeps `backend.diagnosis` current."""
