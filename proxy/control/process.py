@@ -5,8 +5,6 @@ import os
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
-import psutil
-
 from proxy import __version__
 from proxy.config.values import authority
 from proxy.control.control import Control, Resources
@@ -18,7 +16,7 @@ from proxy.runtime.heap import trim_while_idle
 from proxy.runtime.isolation import keep_running
 from proxy.runtime.listener import Listener
 
-_CROWDED = "connections wait to be accepted: raise the limit on open files"
+FILES_PER_BACKEND = 8  # Probes, a model list, a scrape, its log and its output.
 
 
 class ControlProcess:
@@ -29,13 +27,9 @@ class ControlProcess:
         self.control = control = Control(member, resources)
         self.url = _url(live.credentials.tls, live.settings.host, ports["port"])
         self.admin_url = _url(live.credentials.admin_tls, live.settings.admin_host, ports["admin_port"])
-        files = Descriptors(
-            psutil.Process().num_fds(),
-            lambda: len(control.fleet.backends),
-            lambda: self._log.warning(_CROWDED),
-        )
+        files = Descriptors(lambda: FILES_PER_BACKEND * len(control.fleet.backends), self._log.warning)
         logger, tls = member.logs.library_logger(), lambda: live.credentials.admin_tls
-        self._admin = Listener(control.admin_application, logger, live, tls, files, files.admin)
+        self._admin = Listener(control.admin_application, logger, live, tls, files)
         member.subscribe(self._on_packet)
 
     async def run(self, on_start: Callable[["ControlProcess"], None]) -> None:

@@ -19,6 +19,8 @@ HEARTBEAT = 0
 WORKER = 1  # A worker's number, which no other has had. Zero in any other row.
 BUSY = 2  # The share of a core that it has lately used.
 IN_FLIGHT = 3
+LOAD = 4  # One more than a worker's connections. Zero while it has no room, or does not accept.
+LOOKED_AT = 5  # When it last took a connection, or left one to another worker.
 FIRST_COLUMN = 4
 
 _END = 0  # In the top process's own row: the index at which the rows in use end.

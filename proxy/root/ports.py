@@ -9,8 +9,9 @@ from proxy.config import ConfigError, Settings
 from proxy.config.values import authority
 from proxy.control.fleet.replicas import StartupError
 from proxy.control.supervise.preflight import is_backend_address
-from proxy.link.packets import Packet
+from proxy.link.packets import Packet, pair
 from proxy.link.root import Root
+from proxy.runtime.transfer import RECEIVE_END, SEND_END
 
 BACKLOG = 4096
 MAX_UNSENT = 128 * 1024
@@ -30,6 +31,9 @@ def open_ports(root: Root, settings: Settings) -> Packet:
         warnings.append(f"admin port {admin_port} is a backend's; using a free one")
         admin_port = 0
     port = _open(root, "api", settings.host, settings.port)
+    for name, end in zip((SEND_END, RECEIVE_END), pair(), strict=True):
+        with end:
+            root.keep(name, end.fileno())
     try:
         admin_port = _open(root, "admin", host, admin_port)
     except _PortTakenError:

@@ -11,13 +11,15 @@ from typing import Any, Self
 from aiohttp import web
 
 from proxy.config import Live
-from proxy.runtime.acceptor import Acceptor
-from proxy.runtime.descriptors import Connections, Descriptors
+from proxy.runtime import transfer
+from proxy.runtime.acceptor import Acceptor, Peers, accept
+from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.sockets import WRITE_BUFFER
 
 MAX_HEADER = 64 * 1024
 CLOSE_TIMEOUT = 0.5
-# A client may be about to use a connection, so it is better told with its next answer that this is the last.
+# For a connection that cannot be passed on. Its client may be about to use it, so it is better told with its
+# next answer that this is the last.
 LAST_IDLE_TIMEOUT = 2.5
 _LOOK_EVERY = 0.1
 _NEVER = 1e9
@@ -54,12 +56,12 @@ class Listener:
         live: Live,
         tls: Callable[[], ssl.SSLContext | None],
         descriptors: Descriptors,
-        connections: Connections,
     ) -> None:
         self._live = live
         self._tls = tls
         self._descriptors = descriptors
-        self._connections = connections
+        self._connections = descriptors.connections
+        self._sender: transfer.Sender | None = None  # Set once it gives way.
         self._acceptors: list[Acceptor] = []
         self._idle_check: asyncio.TimerHandle | None = None
         options: dict[str, Any] = {
@@ -79,20 +81,24 @@ class Listener:
             server = web.Server(partial(self._while_busy, handler=service), **options)
             self._runner = web.ServerRunner(server, shutdown_timeout=CLOSE_TIMEOUT)
 
-    async def open(self, listening: list[int]) -> None:
-        """`listening` are the descriptors of the port's sockets."""
+    async def open(self, listening: list[int], peers: Peers | None = None, passed: int | None = None) -> None:
+        """`listening` are the descriptors of the port's sockets. `passed` brings others' idle connections."""
         await self._runner.setup()
         serve = partial(self._serve, self._tls() and _NewestContext.of(self._tls))
-        self._acceptors = [
-            Acceptor(socket.socket(fileno=each), self._descriptors, self._connections, serve)
-            for each in listening
-        ]
+        for each in listening if passed is None else [*listening, passed]:
+            take = transfer.receive if each == passed else accept
+            acceptor = Acceptor(socket.socket(fileno=each), self._descriptors, serve, peers, take)
+            self._acceptors.append(acceptor)
+        if peers is not None:
+            self._connections.watch(peers.publish)
         self._close_idle_connections()
 
-    def stop_accepting(self) -> None:
-        for acceptor in self._acceptors:
-            acceptor.stop()
-        self._connections.end_reuse()
+    def give_way(self, channel: int) -> None:
+        """Accepts no more, and passes each connection that is or falls idle to those that do."""
+        self._stop_accepting()
+        self._sender = transfer.Sender(socket.socket(fileno=channel))
+        for client in list(reversed(self._connections.idle_since)):  # The likeliest to be used go first.
+            self._sender.offer(client)
 
     async def await_last_connection(self, unless: Callable[[], bool]) -> None:
         """Each ends in good order, however long its request takes."""
@@ -101,13 +107,20 @@ class Listener:
             self._connections.hang_up_on_idle(LAST_IDLE_TIMEOUT)
 
     async def close(self) -> None:
-        self.stop_accepting()
+        self._stop_accepting()
         while self._acceptors:
             self._acceptors.pop().close()
         if self._idle_check is not None:
             self._idle_check.cancel()
             self._idle_check = None
             await self._runner.cleanup()
+        if self._sender is not None:
+            self._sender.close()
+
+    def _stop_accepting(self) -> None:
+        for acceptor in self._acceptors:
+            acceptor.stop()
+        self._connections.end_reuse()
 
     async def _serve(self, context: ssl.SSLContext | None, client: socket.socket) -> None:
         assert self._runner.server is not None
@@ -118,6 +131,8 @@ class Listener:
             transport.set_write_buffer_limits(WRITE_BUFFER)
             if found := self._connections.find(transport):
                 found.note_transport(transport)
+                if self._sender is not None:
+                    self._sender.offer(found)
 
     async def _while_busy(self, request: Any, handler: Handler) -> web.StreamResponse:
         client = self._connections.find(request.transport)
@@ -128,9 +143,13 @@ class Listener:
             answer = await handler(request)
             if not (self._connections.may_be_reused or answer.prepared):
                 answer.force_close()
+            if request.keep_alive and answer.keep_alive is not False and request.content.is_eof():
+                client.note_served(transfer.request_size(request))
             return answer
         finally:
             client.set_idle(True)
+            if self._sender is not None:
+                self._sender.offer(client)
 
     def _close_idle_connections(self) -> None:
         """A connection is idle until a request's head is whole, so this covers slow handshakes and heads."""

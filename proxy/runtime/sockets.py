@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import fcntl
+import select
 import socket
 import struct
 from contextlib import suppress
@@ -10,9 +11,11 @@ from contextlib import suppress
 # Lifeline's own machine is short of something, which says nothing of the other end.
 LOCAL_ERRNOS = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 WRITE_BUFFER = 64 * 1024  # Of a client's transport. With more in it, the client is behind.
-# Linux's SIOCOUTQ and SIOCOUTQNSD.
-_UNACKNOWLEDGED, _UNSENT = 0x5411, 0x894B
+# Linux's SIOCOUTQ, SIOCOUTQNSD and SIOCINQ.
+_UNACKNOWLEDGED, _UNSENT, _UNREAD = 0x5411, 0x894B, 0x541B
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's tcp_info, as milliseconds ago.
+_RECEIVED = struct.Struct("128xQ4xI")  # There too: bytes and segments.
+_LINGER = struct.Struct("ii")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
 
 
@@ -31,6 +34,32 @@ async def await_sent(transport: asyncio.Transport) -> None:
     while has_unsent_bytes(transport):
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def reset_on_close(transport: asyncio.Transport | None, reset: bool) -> None:
+    """It holds even if this process is killed. To an HTTP/1.0 client, an orderly close ends the body."""
+    if transport is not None and (client := transport.get_extra_info("socket")) is not None:
+        with suppress(OSError):
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER.pack(reset, 0))
+
+
+def is_readable(listening: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(listening, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def bytes_read(client: socket.socket) -> int | None:
+    """By all processes that have had it. None if that is not known."""
+    with suppress(OSError, struct.error):
+        unread = _ioctl(client.fileno(), _UNREAD)
+        for _ in range(3):  # Again if more has arrived between the questions.
+            info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RECEIVED.size)
+            before, unread = unread, _ioctl(client.fileno(), _UNREAD)
+            if unread == before:
+                received, segments = _RECEIVED.unpack(info)
+                return received - unread if segments else None  # A sandbox's kernel may count nothing.
+    return None
 
 
 def has_input(client: socket.socket) -> bool:
@@ -53,5 +82,9 @@ def _ask_kernel(transport: asyncio.Transport, question: int) -> int:
     count = 0
     if not transport.is_closing() and (client := transport.get_extra_info("socket")) is not None:
         with suppress(OSError, ValueError):
-            (count,) = struct.unpack("i", fcntl.ioctl(client.fileno(), question, bytes(4)))
+            count = _ioctl(client.fileno(), question)
     return count
+
+
+def _ioctl(descriptor: int, question: int) -> int:
+    return int(struct.unpack("i", fcntl.ioctl(descriptor, question, bytes(4)))[0])

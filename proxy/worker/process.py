@@ -20,7 +20,9 @@ from proxy.link.table import WORKER
 from proxy.runtime.heap import trim_while_idle
 from proxy.runtime.isolation import keep_running
 from proxy.runtime.listener import Listener
+from proxy.runtime.transfer import RECEIVE_END, SEND_END
 from proxy.worker.copies.connection import ControlConnection
+from proxy.worker.turns import Turns
 from proxy.worker.worker import Worker
 
 LAST_WORD_TIMEOUT = 1.0
@@ -38,7 +40,7 @@ class _WorkerProcess:
         self._control = control = ControlConnection(member.table)
         self._worker = worker = Worker(member, control)
         files, logger = worker.descriptors, member.logs.library_logger()
-        self._port = Listener(worker.handle, logger, live, lambda: live.credentials.tls, files, files.api)
+        self._port = Listener(worker.handle, logger, live, lambda: live.credentials.tls, files)
         member.subscribe(control.on_packet)
         control.on(NewSettings, self._on_settings)
         control.on(SetDraining, self._on_draining)
@@ -48,12 +50,14 @@ class _WorkerProcess:
     async def run(self) -> None:
         member, worker, fleet = self._member, self._worker, self._worker.fleet
         await fleet.changed.until(lambda: fleet.is_known, None)  # The top process sets the deadline.
-        await self._port.open(member.root.take_all("api-"))
+        [send_end], [receive_end] = member.root.take_all(SEND_END), member.root.take_all(RECEIVE_END)
+        turns = Turns(member.table, worker.descriptors)
+        await self._port.open(member.root.take_all("api-"), turns, receive_end)
         member.root.tell(ready=True)
         async with asyncio.TaskGroup() as group:
             trim = partial(trim_while_idle, lambda: not worker.in_flight.calls)
             trimming = group.create_task(keep_running(trim))
-            await self._serve()
+            await self._serve(send_end)
             trimming.cancel()
         await member.unless_forced(worker.in_flight.drain(member.live.settings.shutdown.drain_timeout))
         await worker.in_flight.end_all()
@@ -62,12 +66,12 @@ class _WorkerProcess:
         self._control.send(Counted(member.metrics.collect()))
         await self._control.ask(Topic.NOTHING, LAST_WORD_TIMEOUT)
 
-    async def _serve(self) -> None:
+    async def _serve(self, send_end: int) -> None:
         """Until Lifeline stops, or another worker has taken its place and its own requests have ended."""
         member = self._member
         await member.changed.until(lambda: member.order is not Order.RUN, None)
         if member.order is Order.GIVE_WAY:
-            self._port.stop_accepting()
+            self._port.give_way(send_end)
             member.root.tell(has_given_way=True)
             await self._port.await_last_connection(unless=lambda: member.order is Order.DRAIN)
 

@@ -1,8 +1,5 @@
 """Builds the request path, and serves the API's port with it."""
 
-from functools import partial
-
-import psutil
 from aiohttp import web
 
 from proxy.apis.routes import OWN, RouteTable
@@ -46,8 +43,6 @@ from proxy.worker.stream import Streams
 from proxy.worker.tracing.setup import open_tracer
 from proxy.worker.upstream import Upstream
 
-_CROWDED = "connections wait to be accepted: raise the limit on open files"
-
 
 class Worker:
     def __init__(self, member: Member, control: ControlConnection) -> None:
@@ -59,9 +54,7 @@ class Worker:
         self._routes = RouteTable(settings.routes.allow)
         self._tracer = open_tracer(settings.tracing, logs)
         self._features = FeatureCache(client, logs.log, eager=settings.resume.mode != "off")
-        self.descriptors = Descriptors(
-            psutil.Process().num_fds(), lambda: len(fleet.backends), partial(logs.log.warning, _CROWDED)
-        )
+        self.descriptors = Descriptors(lambda: len(fleet.backends), logs.log.warning)  # For features.
         self.in_flight = InFlight(self.descriptors, table)
         self._upstream = Upstream(settings.retry.connect_timeout, self.descriptors)
         limits_origins = any(command.option("--allowed-origins") for command in command_lines(settings))
@@ -131,7 +124,7 @@ class Worker:
         gauge("requests_queued", "Requests now waiting for room on one.", lambda: len(scheduler.queue))
         gauge("request_body_bytes", "Bodies now in memory.", lambda: handler.admission.body_bytes)
         gauge("answer_bytes", "Answers and resume records now in memory.", lambda: buffers.total)
-        gauge("connections", "Connections now open on the API's port.", lambda: len(files.api.open))
+        gauge("connections", "Connections now open on the API's port.", lambda: len(files.connections.open))
         gauge("connections_limit", "The most that the limit on open files allows.", lambda: files.max_clients)
         metrics.gauges(
             "backend_concurrency_limit",

@@ -23,12 +23,13 @@ LIVEZ = request("/livez", b"", method="GET")
 
 
 def lower_limit(proxy):
-    resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE, (LIMIT, LIMIT))
+    for process in (proxy.control, *proxy.processes("worker")):
+        process.rlimit(resource.RLIMIT_NOFILE, (LIMIT, LIMIT))
 
 
-async def start_a_burst(stage, engine):
+async def start_a_burst(stage, engine, workers=1):
     """Returns once no more streams fit. Each ends when `go_on` is set."""
-    proxy, go_on = await stage.serve(engine), asyncio.Event()
+    proxy, go_on = await stage.serve(engine, workers=workers), asyncio.Event()
 
     async def script(peer, _request):
         await peer.send(STREAM_HEAD + chunk(event("a")))
@@ -36,15 +37,17 @@ async def start_a_burst(stage, engine):
         await peer.send(chunk(DONE) + chunk(b""))
 
     engine.script = script
+    await eventually(lambda: len(proxy.processes("worker")) == workers)
     lower_limit(proxy)
     streams = [asyncio.create_task(ask(proxy, request(body=STREAMED))) for _ in range(CROWD)]
-    await eventually(lambda: len(engine.requests) > LIMIT / 3)
+    await eventually(lambda: len(engine.requests) > workers * LIMIT / 3)
     await proxy.await_metric("lifeline_requests_in_flight", await proxy.metric("lifeline_connections_limit"))
     return proxy, streams, go_on
 
 
-async def test_a_burst_is_served_in_turns(stage, engine):
-    proxy, streams, go_on = await start_a_burst(stage, engine)
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_burst_is_served_in_turns(stage, engine, workers):
+    proxy, streams, go_on = await start_a_burst(stage, engine, workers)
     async with connect(proxy) as impatient:
         await impatient.send(LIVEZ)
         reset(impatient)

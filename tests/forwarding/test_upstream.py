@@ -48,7 +48,7 @@ ENDLESS = [
 
 
 def upstream():
-    return Upstream(DEADLINE, Descriptors(0, lambda: 1, lambda: None))
+    return Upstream(DEADLINE, Descriptors(lambda: 1, print))
 
 
 def reset(peer):

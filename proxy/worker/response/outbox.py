@@ -1,8 +1,6 @@
 """Writes an answer to a client at the client's pace, and drops one that does not read."""
 
 import asyncio
-import socket
-import struct
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -12,12 +10,11 @@ from aiohttp import web
 from proxy.apis.errors import Code
 from proxy.apis.http import CHUNK
 from proxy.apis.sse import KEEPALIVE
-from proxy.runtime.sockets import WRITE_BUFFER, await_sent, has_unsent_bytes, unread_bytes
+from proxy.runtime.sockets import WRITE_BUFFER, await_sent, has_unsent_bytes, reset_on_close, unread_bytes
 from proxy.worker.response.buffers import Share
 
 READER_CHECK_INTERVAL = 0.5
 LARGEST_BURST = 4 * WRITE_BUFFER  # The kernel may take this much at once, from a client that keeps up.
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Outbox:
@@ -104,10 +101,7 @@ class Outbox:
         self._queued = 0
         if (transport := self._http.transport) is None:
             return
-        # To an HTTP/1.0 client, an orderly close is the end of the body.
-        if (client := transport.get_extra_info("socket")) is not None:
-            with suppress(OSError):
-                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        reset_on_close(transport, True)
         transport.abort()
 
     def _crash(self, error: Exception) -> None:

@@ -13,6 +13,7 @@ from proxy.apis.failures import EngineError
 from proxy.apis.http import JSON, Answer, RawHeaders, header_value
 from proxy.config import Live
 from proxy.runtime.descriptors import Descriptors
+from proxy.runtime.sockets import reset_on_close
 from proxy.worker.access.cors import Cors
 from proxy.worker.access.ownership import split_before_suffix, without_suffix
 from proxy.worker.history import History
@@ -90,6 +91,7 @@ class Response:
             head.headers.setdefault("x-accel-buffering", "no")
         if self._request.http.version < HttpVersion11:
             head.force_close()
+            reset_on_close(self._request.http.transport, True)  # Until all of it has gone.
         self._set_head(head, from_engine=headers is not _EVENT_STREAM)
 
     def write(self, data: bytes) -> None:
@@ -152,7 +154,9 @@ class Response:
         if self._unsure:
             self.outbox.write(without_suffix(self._unsure, self._request.id_suffix))
         head = await self.outbox.finish()
-        self._is_finished = True
+        self._is_finished, http = True, self._request.http
+        if http.version < HttpVersion11 and http.transport and not http.transport.is_closing():
+            reset_on_close(http.transport, False)
         return head
 
     def close(self) -> None:
@@ -203,7 +207,7 @@ class Response:
         self._deps.cors.add_headers(http, head.headers, from_engine=from_engine)
         # A busy connection is never idle, and would keep its place from those that wait for ever.
         files = self._deps.descriptors
-        if not http.content.is_eof() or files.is_crowded or not files.api.may_be_reused:
+        if not http.content.is_eof() or files.is_crowded or not files.connections.may_be_reused:
             head.force_close()
         self.outbox.set_head(head)
 

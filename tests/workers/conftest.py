@@ -1,0 +1,1 @@
+from tests.forwarding.conftest import engine, start_engine  # noqa: F401
