@@ -24,12 +24,12 @@ PARSED_TOKEN = "CPU us per parsed token"
 OTHER = "Other"  # Lifeline from another checkout.
 TARGETS = [
     (TOKEN, OTHER, 1),
-    (TOKEN, "vllm-router", 1.25),
+    (TOKEN, "vllm-router", 1),
     (TOKEN, "SMG", 1),
     (REQUEST, "vllm-router", 2.5),
     (REQUEST, "SMG", 1.7),
     (LATENCY, "SMG", 1.7),
-    (MEMORY, "vllm-router", 1),
+    (MEMORY, "vllm-router", 1.5),
 ]
 
 
@@ -69,7 +69,7 @@ async def main(names, rounds, other):
         engines = await proxies.lean_engines(stage, TOKEN_DELAY)
         for name in names * rounds:
             kind, checkout = ("Lifeline", other) if name == OTHER else (name, None)
-            proxy = await proxies.start(stage, kind, engines, core=core, checkout=checkout)
+            proxy = await proxies.start(stage, kind, engines, core=core, workers=1, checkout=checkout)
             # Without ids it would do less work than it does in front of vLLM.
             assert name != "Lifeline" or '"token_ids":true,"chat_from_ids":true' in proxy.child.output
             for what, value in (await measure(stage, engines, proxy)).items():
@@ -85,7 +85,7 @@ async def main(names, rounds, other):
         print(f"{name:12}" + "".join(f"{medians[name, what]:21.1f}" for what in MEASURES))
     for what in (TOKEN, PARSED_TOKEN) if "Lifeline" in names else ():
         micros = medians["Lifeline", what]
-        print(f"At {micros:.1f} {what}, Lifeline's core is full at {1e6 / micros:,.0f} tokens a second.")
+        print(f"At {micros:.1f} {what}, a worker is full at {1e6 / micros:,.0f} tokens a second.")
     missed = 0
     for what, peer, most in TARGETS:
         if {"Lifeline", peer} <= set(names):
@@ -97,7 +97,7 @@ async def main(names, rounds, other):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--against", metavar="CHECKOUT", help="also measure the Lifeline in this directory")
     parser.add_argument("proxy", nargs="*", choices=[[], *proxies.NAMES])
     options = parser.parse_args()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager, suppress
@@ -61,13 +62,18 @@ class Running:
         process = psutil.Process(self.child.pid)
         return [process, *process.children(recursive=True)]
 
+    @property
+    def workers(self):
+        return [each for each in self.processes if each.name() == "lifeline-worker"]
+
     def cpu_seconds(self):
         """From the scheduler, which counts nanoseconds and not ticks."""
         tasks = (task for each in self.processes for task in Path(f"/proc/{each.pid}/task").iterdir())
         return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
     def megabytes(self):
-        return sum(each.memory_info().rss for each in self.processes) / 1e6
+        """PSS, which counts once what the processes share."""
+        return sum(each.memory_full_info().pss for each in self.processes) / 1e6
 
 
 def require(*programs):
@@ -75,13 +81,13 @@ def require(*programs):
         sys.exit(f"Not on the PATH: {', '.join(missing)}. See docs/benchmarks.md.")
 
 
-def divide_cores():
-    """Moves this process, and so the engines and the load, to one core. Returns another, for the proxy."""
+def divide_cores(for_proxy=1, for_load=1):
+    """Moves this process, and so the engines and the load, to some cores. Returns others, for the proxy."""
     cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        sys.exit("The benchmarks need two cores.")
-    os.sched_setaffinity(0, cores[:1])
-    return cores[-1]
+    if len(cores) < for_proxy + for_load:
+        sys.exit(f"This benchmark needs {for_proxy + for_load} cores.")
+    os.sched_setaffinity(0, cores[:for_load])
+    return ",".join(map(str, cores[-for_proxy:]))
 
 
 @asynccontextmanager
@@ -107,18 +113,24 @@ async def lean_engines(stage, token_delay, models=("simulated", "simulated")):
     return urls
 
 
-async def start(stage, name, engines, *, core=None, flags=(), patience=90, checkout=None):
-    """Lifeline has its default settings. The routers take `flags` in place of their cheapest policy."""
+async def start(stage, name, engines, *, core=None, flags=(), patience=90, workers=1, checkout=None):
+    """Lifeline has its other defaults. The routers take `flags` in place of their cheapest policy."""
     port = unused_port()
     pinning = [] if core is None else ["taskset", "-c", str(core)]
-    child = stage.spawn(
-        [*pinning, *map(str, _command(stage.directory, name, port, engines, flags))], cwd=checkout
-    )
+    command = _command(stage.directory, name, port, engines, flags)
+    if name == "Lifeline" and (checkout is None or _has_workers(checkout)):
+        command += ["--workers", workers]
+    child = stage.spawn([*pinning, *map(str, command)], cwd=checkout)
     running = Running(f"http://127.0.0.1:{port}", child)
     await await_service(stage, running.url, patience)
     if name == "Lifeline":
-        await eventually(lambda: child.output.count("engine features learned") == len(engines))
+        await eventually(lambda: child.output.count("engine features learned") >= workers * len(engines))
     return running
+
+
+def _has_workers(checkout):
+    """An old release is one process."""
+    return b"--workers" in subprocess.check_output([*LIFELINE, "serve", "--help"], cwd=checkout)
 
 
 async def await_service(stage, url, patience=90):

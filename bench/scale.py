@@ -16,8 +16,8 @@ import uvloop
 
 from bench import proxies
 from bench.wrk import chat_body
+from proxy.root.linux import raise_open_file_limit
 from proxy.runtime import heap
-from proxy.runtime.listener import raise_open_file_limit
 from tests.harness.streams import CHAT, hear
 
 OPEN_STREAMS, TOKENS, TOKEN_DELAY, OPENED_PER_SECOND = 10_000, 40, 1.0, 1000

@@ -43,11 +43,11 @@ def chat_body(number, size, **fields):
     return json.dumps({"model": "simulated", "messages": messages, **fields})
 
 
-async def run(stage, url, *, connections, seconds, **fields):
+async def run(stage, url, *, connections, seconds, threads=1, **fields):
     bodies, script = stage.directory / "bodies", stage.directory / "load.lua"
     bodies.write_text("\n".join(chat_body(number, 4096, **fields) for number in range(CONVERSATIONS)))
     script.write_text(_SCRIPT % json.dumps(str(bodies)))
-    flags = f"-t1 -c{connections} -d{seconds}s --timeout 30s -s".split()
+    flags = f"-t{threads} -c{connections} -d{seconds}s --timeout 30s -s".split()
     wrk = await asyncio.create_subprocess_exec(
         "wrk", *flags, script, url + CHAT, stdout=asyncio.subprocess.PIPE
     )
