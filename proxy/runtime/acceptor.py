@@ -24,6 +24,8 @@ class Peers(Protocol):
 
     def is_for_another(self, waited: float, now: float) -> bool: ...
 
+    def has_had_its_turn(self, taken: int, now: float) -> bool: ...
+
 
 def accept(listening: socket.socket) -> tuple[socket.socket, int]:
     """A connection, and the count of bytes that have been read from it."""
@@ -98,7 +100,7 @@ class Acceptor:
 
     def _accept(self) -> None:
         descriptors, peers = self._descriptors, self._peers
-        for _ in range(AT_ONCE):
+        for taken in range(1, AT_ONCE + 1):
             try:
                 accepted, served_bytes = self._take(self._listening)
             except OSError as error:  # Otherwise none is left, or one has failed while it waited.
@@ -113,7 +115,7 @@ class Acceptor:
             task.add_done_callback(self._opening.discard)
             if peers is not None:
                 peers.note_look(now := monotonic())  # Not before: nobody may wait for one that cannot accept.
-                if peers.is_for_another(0, now):
+                if peers.has_had_its_turn(taken, now):
                     return
             if not descriptors.can_admit():
                 return

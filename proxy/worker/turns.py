@@ -7,6 +7,7 @@ from proxy.runtime.descriptors import Descriptors
 MARGIN, MARGIN_SHARE = 2, 1 / 32
 PATIENCE = 0.01  # A worker that leaves a connection waiting for this long is frozen, or too busy.
 PASS_OVER_FOR = 0.1  # Or until it looks again, which it need not while the others take every connection.
+FEW = 8  # At once, past such a worker. It may be back in a moment, and its share of a burst should be left.
 
 
 class Turns:
@@ -27,7 +28,13 @@ class Turns:
         """Whether to leave the next connection to another worker. It has been left for `waited` already."""
         if waited >= PATIENCE:
             self._gave_up_at = now
-        since = self._gave_up_at - PATIENCE if now < self._gave_up_at + PASS_OVER_FOR else 0
+        return self._is_ahead(self._gave_up_at - PATIENCE if now < self._gave_up_at + PASS_OVER_FOR else 0)
+
+    def has_had_its_turn(self, taken: int, now: float) -> bool:
+        return self.is_for_another(0, now) if taken < FEW else self._is_ahead(0)
+
+    def _is_ahead(self, since: float) -> bool:
+        """Of any worker that has looked since then."""
         table, own = self._table, self._table.own[LOAD]
         for load, looked_at in zip(table.each(LOAD), table.each(LOOKED_AT), strict=False):
             if load and looked_at >= since and (not own or own > load + MARGIN + load * MARGIN_SHARE):

@@ -12,9 +12,9 @@ from proxy.link.table import Table
 from proxy.runtime.acceptor import Acceptor
 from proxy.runtime.descriptors import Descriptors
 from proxy.worker import turns
-from proxy.worker.turns import PASS_OVER_FOR, PATIENCE, Turns
+from proxy.worker.turns import FEW, PASS_OVER_FOR, PATIENCE, Turns
 from tests.forwarding.raw_http import ask, chunk, connect, request
-from tests.forwarding.scripted import DONE, STREAM_HEAD, STREAMED, answer, event, sends, stream
+from tests.forwarding.scripted import DONE, STREAM_HEAD, STREAMED, answer, event
 from tests.forwarding.test_tls_backlog import narrow_tls, serve_tls
 from tests.harness.waiting import DEADLINE, eventually
 
@@ -72,6 +72,7 @@ def test_a_frozen_worker_is_passed_over_and_the_others_stay_even(rows):
     give(rows, 0, 50, 100, 100)
     assert least.turns.is_for_another(PATIENCE / 2, NOW)
     assert not least.turns.is_for_another(PATIENCE, NOW)
+    assert [least.turns.has_had_its_turn(taken, NOW) for taken in (1, FEW)] == [False, True]
     least.turns.note_look(NOW)
     assert more.turns.is_for_another(PATIENCE, NOW)
     assert not least.turns.is_for_another(0, NOW + PASS_OVER_FOR / 2)
@@ -161,7 +162,13 @@ def streams_until(go_on):
 
 async def test_no_request_fails_on_kept_connections_across_upgrades(stage, engine):
     proxy, is_over = await stage.serve(engine, workers=2), asyncio.Event()
-    engine.script = sends(stream(event("a")))
+
+    async def script(peer, _request):
+        await peer.send(STREAM_HEAD + chunk(event("a")))
+        await asyncio.sleep(0.02)  # So that upgrades fall inside answers too.
+        await peer.send(chunk(DONE) + chunk(b""))
+
+    engine.script = script
 
     async def keep_asking(pause):
         """It never tries again, and connects again only when it is told to."""
