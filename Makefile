@@ -49,12 +49,16 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # Builds the wheel by way of the sdist, installs it outside the checkout, and kills an engine under it.
+# Then it upgrades that to a second build, of another version.
 check-wheel: $(VENV)/.dev
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
 	$(BIN)/python -m build --quiet --outdir "$$scratch" . && \
 	$(BIN)/python -m venv "$$scratch/venv" && \
 	"$$scratch/venv/bin/pip" install -q -c constraints.txt "$$scratch"/*.whl && \
-	cd "$$scratch" && venv/bin/python -I "$(CURDIR)/tests/cli/installed.py"
+	cd "$$scratch" && mkdir next && tar -xf *.tar.gz -C next --strip-components 1 && \
+	sed -i 's/^__version__ = .*/__version__ = "999"/' next/proxy/__init__.py && \
+	"$(abspath $(BIN))/python" -m build --quiet --wheel next && \
+	venv/bin/python -I "$(CURDIR)/tests/cli/installed.py" next/dist/*.whl
 
 # Moves every pin to the newest version that pyproject.toml allows.
 pins:

@@ -1,4 +1,5 @@
-"""Runs the demo of the Lifeline that is installed beside this interpreter, and kills one of its engines.
+"""Runs the demo of the Lifeline that is installed beside this interpreter, kills one of its engines, and
+upgrades it in mid-stream to the wheel that the argument names.
 
 `make check-wheel` runs this in a scratch environment, so it uses only the standard library.
 """
@@ -28,11 +29,31 @@ def await_output(process, log, pattern):
     return match
 
 
-def chat(url):
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(CHAT).encode(), headers)
-    with DIRECT.open(request, timeout=DEADLINE) as response:
-        return json.load(response)
+def chat(url, **fields):
+    headers, body = {"Content-Type": "application/json"}, json.dumps(CHAT | fields).encode()
+    return DIRECT.open(urllib.request.Request(f"{url}/v1/chat/completions", body, headers), timeout=DEADLINE)
+
+
+def upgrade(lifeline, wheel, url, admin_url):
+    def status():
+        with DIRECT.open(f"{admin_url}admin/v1/status", timeout=DEADLINE) as response:
+            return json.load(response)
+
+    before = status()
+    with chat(url, stream=True, max_tokens=600, ignore_eos=True) as stream:
+        assert stream.readline().startswith(b"data:")
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", wheel]
+        subprocess.run(install, check=True, timeout=DEADLINE)
+        subprocess.run([lifeline, "upgrade", "--admin-url", admin_url], check=True, timeout=DEADLINE)
+        after = status()
+        rest = stream.read()
+    assert rest.endswith(b"data: [DONE]\n\n")
+    assert b'"error"' not in rest
+    assert after["version"] == Path(wheel).name.split("-")[1] != before["version"]
+    workers = {(each["version"], each["leaving"]) for each in after["processes"] if each["role"] == "worker"}
+    assert workers == {(before["version"], True), (after["version"], False)}
+    assert [each["pid"] for each in after["backends"]] == [each["pid"] for each in before["backends"]]
+    chat(url).close()
 
 
 def main(log):
@@ -49,13 +70,15 @@ def main(log):
         for path in "", "page/main.js", "page/demo.css":
             DIRECT.open(page + path, timeout=DEADLINE).close()
         os.kill(int(await_output(demo, log, r"kill -9 (\d+)\n")[1]), signal.SIGKILL)
-        assert chat(url)["usage"]["completion_tokens"] == 5
+        with chat(url) as response:
+            assert json.load(response)["usage"]["completion_tokens"] == 5
         await_output(demo, log, "outage_seconds")
+        upgrade(lifeline, sys.argv[1], url, page)
         demo.terminate()
         assert demo.wait(DEADLINE) == 0
     finally:
         demo.kill()
-    print("The installed Lifeline answered, restarted a killed engine and stopped cleanly.")
+    print("The installed Lifeline answered, restarted a killed engine, was upgraded and stopped cleanly.")
 
 
 if __name__ == "__main__":

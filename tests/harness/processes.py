@@ -119,12 +119,12 @@ class Simulator:
 
 
 class Proxy(Child):
-    """A thread writes its log, so a line can trail the answer or the state that it is about.
+    """A thread in each process writes its log, so a line can trail the answer or the state that it is about.
 
     `logged` waits for lines. `logs`, `history` and `log_text` first wait for all that was logged before them.
     """
 
-    url = admin_url = settings_path = None
+    url = admin_url = settings_path = _has_open_admin_port = None
     _parsed, _records = 0, ()
 
     async def await_listening(self):
@@ -172,13 +172,25 @@ class Proxy(Child):
         return self.written(event, **fields)
 
     async def log_text(self):
-        """All that it has logged so far. To know the end, it sends one request, which is refused."""
+        """All that it has logged so far. To know the end, it sends each port a request, which is refused."""
         if self.process.poll() is None:
             mark = f"{_MARK}{next(_numbers)}-end"
             headers = {"x-request-id": mark, "connection": "close"}
             async with self.http.get(f"{self.url}/mark", headers=headers):
                 await self.await_output(rf"{mark}.*\n")
+            await self._await_controls_lines(f"{mark}-of-control")
         return self.output
+
+    async def _await_controls_lines(self, mark):
+        """Not if the admin port wants a token or TLS, since it would log a denial."""
+        url = f"{self.admin_url}/admin/v1/quarantine/{mark}"
+        if self._has_open_admin_port is None and url.startswith("http:"):
+            async with self.http.get(url) as response:
+                self._has_open_admin_port = response.status == 404
+        if self._has_open_admin_port:
+            async with self.http.delete(url) as response:
+                if response.status == 404:
+                    await self.await_output(rf"{mark}.*\n")
 
     async def logs(self, event=None, **fields):
         """Each such line that it has logged so far: for an exact count, an order or an absence."""

@@ -1,12 +1,14 @@
 """The main job on a real engine: it is killed, no request fails, and it comes back by itself."""
 
 import asyncio
+import signal
 import time
 from pathlib import Path
 
 import pytest
 import pytest_asyncio
 
+from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
 from tests.real.engines import are_gone, deploy
 
@@ -73,6 +75,30 @@ async def test_a_client_that_leaves_stops_the_generation(stage, vllm):
 
     await eventually(is_idle)
     assert 0 < await vllm.proxy.metric("vllm:generation_tokens_total") - before < 500
+
+
+@pytest.mark.parametrize("event", ["upgraded", "process failed"], ids=["upgrade", "control-killed"])
+async def test_a_stream_and_its_engine_outlast_lifelines_own_processes(stage, vllm, event):
+    proxy, story = (
+        vllm.proxy,
+        vllm.chat("Write a long story about a lighthouse.", max_tokens=400, ignore_eos=True),
+    )
+    expected, pid = await hear(stage.http, proxy, CHAT, story), await proxy.engine_pid("replica-0")
+    history, control, begun = await proxy.history("replica-0"), proxy.control, asyncio.Event()
+
+    async def on_event(_):
+        begun.set()
+
+    stream = asyncio.create_task(hear(stage.http, proxy, CHAT, story, on_event=on_event))
+    await begun.wait()
+    control.kill() if event == "process failed" else proxy.process.send_signal(signal.SIGUSR2)
+    await proxy.logged(event, timeout=90)
+
+    assert not stream.done()
+    assert await stream == expected
+    assert not control.is_running()
+    assert await proxy.engine_pid("replica-0") == pid
+    assert await proxy.history("replica-0") == history
 
 
 async def test_no_engine_process_or_shared_memory_outlives_a_killed_lifeline(vllm):
