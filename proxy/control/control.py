@@ -97,7 +97,7 @@ class Control:
         starts = Starts(fleet, replicas, StartTimes(self._state_dir) if self._state_dir else None, log)
         restarts = Restarts(live, link, workers, replicas, client, starts, events, logs)
         self._reconciler = reconciler = Reconciler(live, replicas, restarts, log)
-        self.handover = Handover(member, fleet, link, replicas, reconciler, incidents)
+        self.handover = Handover(member, fleet, link, replicas, reconciler, incidents, counts)
         guard = Guard(live, events.hang_up, log)
         followers = [each.apply_new_settings for each in (reconciler, replicas, guard, sidecar) if each]
         self.reloader = reloader = Reloader(
@@ -187,7 +187,6 @@ class Control:
     async def prepare_to_leave(self) -> None:
         """For another control. Nothing may run after it."""
         await asyncio.gather(self._incidents.flush(), self._counts.collect())
-        self._counts.save()
         self.handover.save()
         self._publisher.flush()
 

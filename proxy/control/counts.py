@@ -30,7 +30,6 @@ class Counts:
         while True:
             await asyncio.sleep(COLLECT_EVERY)
             await self.collect()
-            self.save()
 
     async def collect(self) -> None:
         """Brings `totals` up to date."""

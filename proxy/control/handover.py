@@ -14,6 +14,7 @@ from pydantic import SecretStr
 
 from proxy.config import BackendSettings, ConfigError
 from proxy.control import saved
+from proxy.control.counts import Counts
 from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
 from proxy.control.fleet.columns import Columns
 from proxy.control.fleet.reconciler import Reconciler
@@ -77,10 +78,12 @@ class Handover:
         replicas: Replicas,
         reconciler: Reconciler,
         incidents: IncidentRecorder,
+        counts: Counts,
     ) -> None:
         self._member, self._root = member, member.root
         self._fleet, self._link, self._replicas, self._reconciler = fleet, link, replicas, reconciler
         self._incidents, self._archive = incidents, incidents.archive
+        self._counts = counts
         self._saved: dict[int, object] = {}  # The essentials of each backend, as they were last saved.
         self._is_due = False
         self._changed = Notifier()
@@ -134,6 +137,7 @@ class Handover:
             self._archive.of_this_run()[:KEPT_INCIDENTS],
         )
         saved.save(self._root, "state", state)
+        self._counts.save()
 
     def _describe(self, backend: ManagedBackend, *, has_left: bool) -> _Backend:
         replica, evidence = self._replicas.of(backend), backend.evidence

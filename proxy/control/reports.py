@@ -37,7 +37,7 @@ def hear_reports(workers: Workers, fleet: ManagedFleet, link: Link, incidents: I
     def on_suspect(backend: ManagedBackend, said: messages.NoteSuspect) -> None:
         incidents.note_suspect(backend, said.request_id, said.fingerprint, said.verdict, said.key)
 
-    about_backend(messages.Failed, lambda backend, said: backend.report(said.failure))
+    about_backend(messages.Failed, lambda backend, said: backend.report(said.failure, said.at))
     about_backend(messages.SidecarSaid, lambda backend, said: backend.report_sidecar(said.report))
     about_backend(messages.WantProbes, lambda backend, said: backend.request_probes(canary=said.canary))
     about_backend(messages.Condemn, lambda backend, said: backend.condemn(said.reason))

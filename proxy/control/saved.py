@@ -1,6 +1,7 @@
 """Values that one control process leaves for the next. The top process holds each as a file in memory."""
 
 import os
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
@@ -11,8 +12,11 @@ Value = TypeVar("Value")
 
 
 def save(store: DescriptorStore, name: str, value: object) -> None:
-    """A new file each time, so a process that dies half-way leaves the last one whole."""
-    with os.fdopen(os.memfd_create(name), "wb") as file:
+    """A new file each time, so a process that dies half-way leaves the last one whole.
+
+    Out of descriptors it saves nothing, which must not keep control from its work.
+    """
+    with suppress(OSError), os.fdopen(os.memfd_create(name), "wb") as file:
         file.write(msgspec.msgpack.encode(value))
         file.flush()
         store.keep(name, file.fileno())

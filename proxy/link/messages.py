@@ -91,6 +91,7 @@ class Failed(Struct):
     backend: int
     run: int
     failure: Failure
+    at: float
 
 
 class SidecarSaid(Struct):

@@ -60,6 +60,8 @@ class Retrier:
             await self._hear_sidecar(call, backend, failure.relayed)
         if failure and (death := await _death_behind(call, attempt, failure)):
             failure, answer = death, None
+        if failure and _may_be_crowding(attempt, failure):
+            await self._scheduler.limiter.await_log(backend, attempt.sent_at or 0)
         is_misdirected = stream.adapt_if_own_mistake(
             attempt.relay, backend, failure, answer.body if answer else None
         )
@@ -117,7 +119,7 @@ class Retrier:
 
     def _report_and_count(self, call: Call, attempt: Attempt, failure: Failure) -> FailedAttempt | None:
         """Tells those who keep count. None if the failure does not cost the request an attempt."""
-        backend, history, kind = attempt.backend, call.history, failure.kind
+        backend, history = attempt.backend, call.history
         if blames_engine(failure) and backend.deaths == attempt.deaths_before:
             backend.report(failure)
         failed = attempt.failed_with(failure)
@@ -125,9 +127,8 @@ class Retrier:
         if attempt.sent_at is None or (never_began and not attempt.relay.has_output):
             history.note_turned_away(backend)
             return None
-        may_be_crowding = kind in (FailureKind.ERROR, FailureKind.CUT) and not attempt.events
         if (
-            may_be_crowding
+            _may_be_crowding(attempt, failure)
             and call.request.intent.repeatable
             and self._scheduler.limiter.lower_limit_if_crowded(backend, attempt.sent_at, attempt.slot.load)
         ):
@@ -189,6 +190,10 @@ async def _death_behind(call: Call, attempt: Attempt, failure: Failure) -> Failu
     return (
         Failure(FailureKind.ABORTED, failure.detail) if may_be_truncated and backend.evidence.asleep else None
     )
+
+
+def _may_be_crowding(attempt: Attempt, failure: Failure) -> bool:
+    return failure.kind in (FailureKind.ERROR, FailureKind.CUT) and not attempt.events
 
 
 def _facts(call: Call, stream: Stream) -> RetryFacts:

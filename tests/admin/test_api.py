@@ -47,7 +47,9 @@ async def test_every_operation_answers_as_described(stage):
         restart = await operator.post("/restarts")
         assert (await operator.call("DELETE", f"/restarts/{restart['id']}"))["state"] == "cancelled"
         assert (await operator.get("/status"))["last_reload"]["error"] is None
-        await eventually(lambda: heard["action"][-1]["action"] == "cancel_restart")
+        proxy.settings_path.write_text("port: none")  # So that this control process stays.
+        assert (await operator.post("/upgrade"))["state"] == "running"
+        await eventually(lambda: heard["action"][-1]["action"] == "upgrade")
 
     operations = {each["operationId"] for path in description["paths"].values() for each in path.values()}
     assert operator.used == operations

@@ -55,7 +55,9 @@ async def test_the_limit_on_open_files_is_raised(stage):
     serve = [*LIFELINE, "serve", "--backend", engine.url, "--port", "0", "--admin-port", "0"]
     proxy = stage.spawn(["sh", "-c", 'ulimit -Sn 200 && ulimit -Hn 900 && exec "$@"', "sh", *serve], Proxy)
     await proxy.await_listening()
-    assert resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE) == (900, 900)
+    await proxy.await_features(1)
+    for process in (proxy.control, *proxy.processes("worker")):
+        assert process.rlimit(resource.RLIMIT_NOFILE) == (900, 900)
 
 
 @pytest.mark.usefixtures("forked_engines")
@@ -63,14 +65,17 @@ async def test_out_of_descriptors_it_stays_up_and_blames_no_engine(stage):
     """As when the whole machine has none left, which no reserve can prevent."""
     proxy = await stage.run("--token-delay", 0.03, health={"canary_interval": 0.1})
     await proxy.await_features(1)
-    soft, hard = resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE)
-    refusals = []
+    (soft, hard), refusals = proxy.worker.rlimit(resource.RLIMIT_NOFILE), []
+
+    def limit_to(count):
+        for process in (proxy.control, proxy.worker):
+            process.rlimit(resource.RLIMIT_NOFILE, (count, hard))
 
     async with connect(proxy) as early:
 
         async def exhaust(events):
             if events == 1:
-                resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE, (3, hard))
+                limit_to(3)
                 refusals.append(await early.ask(request("/v1/responses", b'{"background": true}')))
 
         heard = await hear(
@@ -82,7 +87,7 @@ async def test_out_of_descriptors_it_stays_up_and_blames_no_engine(stage):
     async with connect(proxy) as late:
         await late.send(request("/livez", b"", method="GET"))
         await proxy.await_output("connections wait to be accepted")
-        resource.prlimit(proxy.pid, resource.RLIMIT_NOFILE, (soft, hard))
+        limit_to(soft)
         assert (await late.read_message()).status == 200
     assert (await post(proxy)).status == 200
     assert await proxy.history("replica-0") == ["ready"]

@@ -139,9 +139,9 @@ async def test_a_pause_of_lifeline_itself(start):
     await await_running(1, engine)
     await proxy.await_state("suspect")
 
-    os.kill(proxy.pid, signal.SIGSTOP)
+    os.killpg(proxy.pid, signal.SIGSTOP)
     await asyncio.sleep(ORDEAL)
-    os.kill(proxy.pid, signal.SIGCONT)
+    os.killpg(proxy.pid, signal.SIGCONT)
     await proxy.states()
     await engine.fault("clear")
 

@@ -3,8 +3,6 @@
 import asyncio
 from urllib.parse import urlsplit
 
-import psutil
-
 from tests.forwarding.raw_http import CHAT, Peer, ask, chunk, connect, narrow_socket, request
 from tests.forwarding.scripted import DONE, STREAMED, answer, event, sends, stream
 from tests.harness.waiting import eventually
@@ -78,7 +76,7 @@ async def test_a_client_that_reads_nothing_loses_its_connection_whatever_the_ans
         await client.send(request(body=b"x" * size))
 
     def has_let_go():
-        sockets = psutil.Process(proxy.pid).net_connections()
+        sockets = proxy.worker.net_connections()
         return not any(each.raddr and each.laddr.port == address.port for each in sockets)
 
     await eventually(lambda: len(engine.requests) == len(clients))

@@ -3,7 +3,6 @@
 import asyncio
 import resource
 
-import psutil
 import pytest
 
 from tests.forwarding.log_checks import assert_never_doubted
@@ -123,7 +122,7 @@ async def test_a_client_that_leaves_stops_the_generation_and_counts_against_noth
 
 async def test_a_slow_reader_holds_back_only_its_own_stream_and_later_gets_all_of_it(stage, engine):
     proxy = await stage.serve(engine)
-    memory = psutil.Process(proxy.pid).memory_info
+    memory = proxy.worker.memory_info
     before = memory().rss
     engine.script = flood = Flood()
     async with connect(proxy) as client:

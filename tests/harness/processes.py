@@ -11,6 +11,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 import aiohttp
 import anthropic
@@ -132,11 +133,17 @@ class Proxy(Child):
         [line] = self.written("listening")
         self.url, self.admin_url = line["url"].replace("0.0.0.0", "127.0.0.1"), line["admin_url"]
 
+    async def await_workers(self, count):
+        """Until they have been forked. A request waits for them by itself."""
+        await eventually(lambda: self.process.poll() is not None or len(self.processes("worker")) >= count)
+
     def processes(self, role):
         """Its living children that are a `worker`, `control` or `launch`, oldest first."""
         found = []
-        for child in psutil.Process(self.pid).children():
+        # psutil's own way would read the status of every process on the machine.
+        for pid in Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split():
             with suppress(psutil.Error):
+                child = psutil.Process(int(pid))
                 if child.name() == f"lifeline-{role}"[:15] and child.status() != psutil.STATUS_ZOMBIE:
                     found.append((child.create_time(), child.pid, child))
         return [child for _, _, child in sorted(found)]
@@ -354,6 +361,7 @@ class Stage:
         proxy = self.spawn(argv, Proxy, env=env, fork=not reads_on_import)
         proxy.settings_path = path
         await proxy.await_listening()
+        await proxy.await_workers(settings.get("workers", _WORKERS))
         if ready:
             await proxy.await_state("ready")
         return proxy

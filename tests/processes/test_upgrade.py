@@ -123,7 +123,7 @@ async def test_the_old_version_goes_on_if_the_new_one_does_not_start(installed):
         (
             "worker/process.py",
             "await _WorkerProcess",
-            "await 1 / 0, _WorkerProcess",
+            "1 / 0, _WorkerProcess",
             "raised ZeroDivisionError",
         ),
         ("config/settings.py", "    routing: Routing", "    paths: Routing", "routing"),

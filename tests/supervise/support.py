@@ -22,6 +22,12 @@ def tree(pid):
     return psutil.Process(pid).children(recursive=True)
 
 
+def engine_trees(proxy):
+    """Each keeper, with all that is under it."""
+    own = {each for role in ("launch", "control", "worker") for each in proxy.processes(role)}
+    return [each for each in tree(proxy.pid) if each not in own]
+
+
 def living(processes):
     """Zombies do not count: an orphan's is for the machine's init to collect."""
     found = []

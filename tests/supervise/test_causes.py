@@ -11,7 +11,7 @@ from proxy.control.supervise.fallbacks import with_fallbacks
 from proxy.control.supervise.triton import TritonCache
 from proxy.engine.command_line import CommandLine
 from tests.harness.processes import SIMULATE
-from tests.supervise.support import QUICK, await_life, chat, living, tree
+from tests.supervise.support import QUICK, await_life, chat, engine_trees, living
 
 PATIENT = {"max_failed_starts": 100}
 
@@ -107,7 +107,7 @@ async def test_hanging_ranks_are_killed_and_a_repeat_turns_prefix_caching_off(st
         restart={"fallbacks": {"illegal_memory_access": fallback}},
         poison={"enabled": False},
     )
-    old = tree(proxy.pid)
+    old = engine_trees(proxy)
     assert (await chat(proxy))[0] == 200
     assert not living(old)
     assert len(await proxy.logs("engine started")) == 3

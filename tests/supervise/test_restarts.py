@@ -14,9 +14,9 @@ from tests.supervise.support import (
     await_life,
     chat,
     engine_output,
+    engine_trees,
     living,
     script,
-    tree,
     unused_port,
 )
 
@@ -26,7 +26,7 @@ CYCLE = ["dead", "restarting", "starting", "ready"]
 async def test_any_exit_is_followed_by_a_restart(stage):
     proxy = await stage.run("--workers", "2")
     for life, fault in ((2, "exit"), (3, "crash")):  # Code 0, then SIGKILL.
-        old = tree(proxy.pid)
+        old = engine_trees(proxy)
         assert len(old) == 4  # The keeper, the server and two workers, one outside its process group.
         await proxy.fault("replica-0", fault)
         assert len(await proxy.logged("engine started", life)) == life
@@ -39,7 +39,7 @@ async def test_any_exit_is_followed_by_a_restart(stage):
 
 async def test_a_dead_engine_that_stays_up_gets_a_sigterm_first(stage):
     proxy = await stage.run("--keep-alive-on-death", restart={"stop_timeout": "1h"})
-    old = tree(proxy.pid)
+    old = engine_trees(proxy)
     await proxy.fault("replica-0", "die")
     await await_life(proxy, 2)
     assert not living(old)
@@ -52,7 +52,7 @@ async def test_a_tree_that_ignores_sigterm_is_killed_and_its_port_is_used_again(
     url = f"http://127.0.0.1:{unused_port()}"
     backends = [{"command": [str(engine), "{port}"], "url": url}]
     proxy = await stage.lifeline("serve", backends=backends, restart=QUICK)
-    old = tree(proxy.pid)
+    old = engine_trees(proxy)
     assert len(old) == 5
     await proxy.fault("replica-0", "die")
     await await_life(proxy, 2)
@@ -70,7 +70,7 @@ async def test_a_frozen_engine_is_replaced(stage):
 
 async def test_a_killed_keeper_leaves_no_worker_behind(stage):
     proxy = await stage.run("--workers", "2")
-    old = tree(proxy.pid)
+    old = engine_trees(proxy)
     engine = psutil.Process(await proxy.engine_pid("replica-0"))
     keeper = engine.parent()
     engine.suspend()  # So that it cannot end its own workers.
@@ -86,7 +86,7 @@ async def test_a_restart_waits_for_a_fixed_port(stage, tmp_path):
     )
     backends = [{"command": [str(engine)], "url": f"127.0.0.1:{port}"}]
     proxy = await stage.lifeline("serve", backends=backends, restart=QUICK | {"stop_timeout": "1h"})
-    old = tree(proxy.pid)
+    old = engine_trees(proxy)
     hold.touch()
     await proxy.fault("replica-0", "crash")
     await proxy.await_state("restarting")
@@ -130,7 +130,7 @@ async def test_a_silent_start_is_ended_at_the_timeout(stage):
     )
     [line] = await proxy.logged("backend failed")
     assert "health.startup_timeout" in line["reason"]
-    await eventually(lambda: not tree(proxy.pid))
+    await eventually(lambda: not engine_trees(proxy))
 
 
 @pytest.mark.parametrize("breakage", ["exits", "is missing"])
@@ -163,7 +163,7 @@ async def test_requests_that_kill_the_engine_never_make_it_failed(stage):
 async def test_running_out_of_descriptors_never_makes_an_engine_failed(stage):
     """Clients can use them up with connections."""
     proxy = await stage.run(restart={"max_failed_starts": 1})
-    lifeline, engine_pid = psutil.Process(proxy.pid), await proxy.engine_pid("replica-0")
+    lifeline, engine_pid = proxy.control, await proxy.engine_pid("replica-0")
     soft, hard = lifeline.rlimit(psutil.RLIMIT_NOFILE)
     lifeline.rlimit(psutil.RLIMIT_NOFILE, (3, hard))
     os.kill(engine_pid, signal.SIGKILL)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.harness.processes import LIFELINE, SIMULATE, Proxy
 from tests.harness.waiting import eventually
-from tests.supervise.support import CHAT, chat, engine_output, living, tree
+from tests.supervise.support import CHAT, chat, engine_output, engine_trees, living, tree
 
 AS_PID_1 = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
@@ -74,7 +74,7 @@ async def test_sigterm_while_an_engine_loads_answers_the_held_requests(stage):
 async def test_no_process_outlives_a_sigkill_of_lifeline(stage):
     proxy = await stage.run("--workers", "2", replicas=2, restart={"stop_timeout": "1h"})
     processes = tree(proxy.pid)
-    assert len(processes) == 8
+    assert len(engine_trees(proxy)) == 8
     await proxy.fault("replica-0", "hang")
     psutil.Process(await proxy.engine_pid("replica-1")).suspend()
     os.killpg(proxy.pid, signal.SIGKILL)
@@ -85,7 +85,7 @@ async def test_an_engine_ends_when_lifeline_and_its_keeper_are_killed_together(s
     proxy = await stage.run("--workers", "2")
     processes = tree(proxy.pid)
     keeper = psutil.Process(await proxy.engine_pid("replica-0")).parent()
-    proxy.process.send_signal(signal.SIGSTOP)
+    proxy.control.suspend()
     keeper.kill()
     proxy.process.kill()
     await eventually(lambda: not living(processes))

@@ -138,11 +138,12 @@ class ManagedBackend(Backend):
 
     # What workers tell control.
 
-    def report(self, failure: Failure) -> None:
+    def report(self, failure: Failure, at: float | None = None) -> None:
         self._evidence.record_report(monotonic(), claims_death=failure.claims_death)
         self._fleet.note_edit(self)
         if self.state is State.READY:
             self.change_state(State.SUSPECT, f"a request failed: {failure.detail}")
+            self._evidence.record_suspicion(at or monotonic())
             self.request_probes(canary=True)
 
     def report_sidecar(self, report: Report | None) -> None:

@@ -174,6 +174,9 @@ class IncidentTracker:
         )
         self._was_expected = change.is_expected
         trouble_since = change.evidence.suspected_at if change.old is State.SUSPECT else now
+        seen = change.evidence.observed
+        if seen.watching_since > seen.healthy_at:  # No control has looked at it for a part of that time.
+            trouble_since = min(trouble_since, seen.healthy_at)
         self.recent.open(self._incident, trouble_since, down_since)
         self._settle_later()
         if change.is_death:

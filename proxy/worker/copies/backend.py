@@ -55,18 +55,18 @@ class BackendCopy(Backend):
         """To a new control."""
         self._canary_wanted_at = NEVER
         if self._unheard:
-            self._control.send(Failed(self.column, self._traffic.run, self._unheard[1]))
+            self._control.send(Failed(self.column, self._traffic.run, self._unheard[1], self._unheard[0]))
 
     def report(self, failure: Failure) -> None:
         """It is suspect here at once, so that no request waits for control to say so."""
-        self._control.send(Failed(self.column, self._traffic.run, failure))
+        now = monotonic()
+        self._control.send(Failed(self.column, self._traffic.run, failure, now))
         if self._unheard:
             self._unheard = self._unheard[0], failure
         elif self.state is State.READY:
-            self._unheard = monotonic(), failure
-            self._canary_wanted_at = self._unheard[0]
+            self._unheard, self._canary_wanted_at = (now, failure), now
             self._review(is_news=True)
-            asyncio.get_running_loop().call_later(VERDICT_WAIT, self._keep_reviewing, self._unheard[0])
+            asyncio.get_running_loop().call_later(VERDICT_WAIT, self._keep_reviewing, now)
 
     def report_sidecar(self, report: Report | None) -> None:
         self._control.send(SidecarSaid(self.column, report))

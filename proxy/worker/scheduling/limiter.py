@@ -10,6 +10,7 @@ from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Fleet
 from proxy.link.per_backend import PerBackend
 from proxy.policy.evidence import Canary
+from proxy.policy.poison import LOG_LAG
 from proxy.policy.state import UP, State
 
 RAISE_EVERY = 2.0
@@ -64,6 +65,16 @@ class ConcurrencyLimiter:
         if max(load, room.occupied) >= room.limit and now - room.changed_at >= RAISE_EVERY:
             raised = room.limit + math.ceil(room.limit / 10)
             self._set_limit(backend, raised if raised <= 2 * room.crowd else math.inf)
+
+    async def await_log(self, backend: Backend, sent_at: float) -> None:
+        """The line that explains a failure comes by way of control, and so may trail it."""
+        room = self._rooms[backend]
+
+        def is_read() -> bool:
+            found = backend.diagnosis if is_out_of_descriptors(backend) else None
+            return found is None or sent_at < room.lowered_at or found.sightings > room.sightings
+
+        await backend.changed.until(is_read, LOG_LAG)
 
     def lower_limit_if_crowded(self, backend: Backend, sent_at: float, load: int) -> bool:
         """Whether a live engine failed a request for want of descriptors. If so, it gets fewer."""
