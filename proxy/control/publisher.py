@@ -10,7 +10,7 @@ from proxy.control.workers import WorkerChannel, Workers
 from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Notice
 from proxy.link.link import Link
-from proxy.link.messages import NewSettings, QuarantineList, Roster, Update
+from proxy.link.messages import FleetChanged, NewSettings, QuarantineList, Roster, Update
 from proxy.policy.evidence import Observations
 from proxy.policy.snapshot import Snapshot
 from proxy.runtime.isolation import contained
@@ -25,7 +25,8 @@ class Publisher:
         self._generation = generation
         self._told: dict[int, tuple[Snapshot, Observations]] = {}
         self._due: dict[int, ManagedBackend] = {}
-        self._is_roster_due = self._is_scheduled = False
+        self._is_roster_due = self._has_fleet_changed = self._is_scheduled = False
+        fleet.changed.watch(self._on_fleet_changed)
         fleet.subscribe(self._on_change)
         fleet.subscribe_to_notices(self._on_notice)
         fleet.subscribe_to_edits(self._on_edit)
@@ -45,6 +46,9 @@ class Publisher:
         if self._is_roster_due:
             self._is_roster_due = False
             self._workers.send(self._roster())
+        if self._has_fleet_changed:
+            self._has_fleet_changed = False
+            self._workers.send(FleetChanged())
         self._workers.flush()
 
     def _greet(self, worker: WorkerChannel) -> Iterator[object]:
@@ -56,6 +60,7 @@ class Publisher:
             yield self._link.directory.listed(backend)
         yield self._quarantine()
         yield self._roster()
+        yield FleetChanged()
 
     def _settings(self) -> NewSettings:
         clients = self._live.credentials.clients.values()
@@ -81,6 +86,10 @@ class Publisher:
     def _on_edit(self, backend: ManagedBackend) -> None:
         if self._fleet.known.get(backend.column) is backend:
             self._due[backend.column] = backend
+        self._schedule()
+
+    def _on_fleet_changed(self) -> None:
+        self._has_fleet_changed = True
         self._schedule()
 
     def _on_change(self, change: Change) -> None:

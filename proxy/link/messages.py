@@ -42,6 +42,10 @@ class Roster(Struct):
     departed: list[int]
 
 
+class FleetChanged(Struct):
+    """What some backend can take may have changed, so requests that wait should look again."""
+
+
 class Evict(Struct):
     """The engine will not finish its requests."""
 

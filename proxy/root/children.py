@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from proxy.link import packets
@@ -37,6 +37,7 @@ class Child:
     channel: socket.socket
     row: int  # In the table. A launcher has none.
     pid: int = 0  # Zero until it has been forked.
+    born_at: float = field(default_factory=time.monotonic)
     is_ready: bool = False
     has_given_way: bool = False
     order: Order = Order.RUN

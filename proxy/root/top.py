@@ -25,6 +25,7 @@ SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2}
 TICK = 0.5
 FROZEN_AFTER = 8.0  # Killing a worker breaks its requests, so one that is only overloaded must be spared.
 START_TIMEOUT = 60.0
+SHORTEST_LIFE = 0.5  # So that one which keeps crashing cannot take a core.
 FIRST_DELAY, LONGEST_DELAY = 0.1, 5.0  # After a process that failed to start.
 
 
@@ -117,7 +118,7 @@ class Top:
         facts = ("role", "pid", "code", "was_frozen", "failure")
         self._news.append({"ended": {name: getattr(child, name) for name in facts}})
         if child.is_ready:
-            self._delay = 0
+            self._delay, self._not_before = 0, max(self._not_before, child.born_at + SHORTEST_LIFE)
         else:
             self._on_failed_start("", None, None)
 

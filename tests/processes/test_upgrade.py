@@ -1,8 +1,10 @@
 """Upgrades between copies of the source. `make check-wheel` tries one between two real builds."""
 
 import asyncio
+import re
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -13,7 +15,7 @@ import proxy as package
 from tests.admin.client import Operator
 from tests.harness.forks import through_stand_in
 from tests.harness.processes import LIFELINE, SIMULATE, Proxy
-from tests.harness.streams import CHAT, hear
+from tests.harness.streams import CHAT, MESSAGES, RESPONSES, hear
 from tests.harness.waiting import eventually
 from tests.processes.load import under_load
 from tests.resume.asks import chat
@@ -153,3 +155,30 @@ async def test_an_upgrade_neither_moves_a_port_nor_drops_the_keys(installed):
         assert (code, reason in output) == (1, True), output
     async with proxy.http.post(proxy.url + CHAT, json=LONG) as response:
         assert response.status == 401
+
+
+async def test_no_process_imports_anything_once_it_has_been_forked(stage):
+    """An install replaces the files under it."""
+    engine = through_stand_in([*SIMULATE, "--token-delay", "0.002"], 0.1)
+    argv = [sys.executable, "-X", "importtime", *LIFELINE[1:], "run", "--port", "0", "--admin-port", "0"]
+    proxy = stage.spawn([*argv, "--", *engine], Proxy, env={"LIFELINE_HEALTH__INTERVAL": "0.1"})
+    await proxy.await_listening()
+    await proxy.await_features(1)
+    operator = Operator(proxy)
+    await proxy.fault("replica-0", "die", after_tokens=5)
+    assert (await hear(stage.http, proxy, CHAT, LONG)).ends == 1
+    for path in (MESSAGES, RESPONSES, "/v1/embeddings", "/nowhere"):
+        async with stage.http.post(proxy.url + path, json=chat(input="Hi", stream=True)) as response:
+            await response.read()
+    await proxy.await_incident()
+    for path in ("/status", "/incidents"):
+        await operator.get(path)
+    await operator.post("/reload")
+    await operator.restart()
+    await proxy.metric("lifeline_requests_total")
+    proxy.process.terminate()
+    await proxy.await_exit()
+
+    before, _, after = proxy.output.partition('"event":"listening"')
+    assert re.search(r"import time:.*proxy\.worker\.handler", before)
+    assert re.findall(r"import time:.*\| +(\S+)", after) == []

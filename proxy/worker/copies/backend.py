@@ -47,7 +47,7 @@ class BackendCopy(Backend):
             self._traffic.begin_counting(is_new_backend=False)
             self._evidence = _CopiedEvidence(self._given_observed, self._traffic)
             self._unheard, self._canary_wanted_at = None, NEVER
-        self._review(is_news=update.snapshot is not None)
+        self._review()
         if self._given.state is not before.state:
             self._fleet.announce(Change(self, before.state, self._given.state, self._given.reason, evidence))
 
@@ -65,7 +65,7 @@ class BackendCopy(Backend):
             self._unheard = self._unheard[0], failure
         elif self.state is State.READY:
             self._unheard, self._canary_wanted_at = (now, failure), now
-            self._review(is_news=True)
+            self._review()
             asyncio.get_running_loop().call_later(VERDICT_WAIT, self._keep_reviewing, now)
 
     def report_sidecar(self, report: Report | None) -> None:
@@ -85,13 +85,13 @@ class BackendCopy(Backend):
 
     def _keep_reviewing(self, reported_at: float) -> None:
         if self._unheard and self._unheard[0] == reported_at:
-            self._review(is_news=True)
+            self._review()
             asyncio.get_running_loop().call_later(VERDICT_WAIT, self._keep_reviewing, reported_at)
 
-    def _review(self, *, is_news: bool) -> None:
-        was_suspect = self.state is State.SUSPECT
+    def _review(self) -> None:
+        was_unheard = self._unheard is not None
         self._combine()
-        if is_news or was_suspect:
+        if was_unheard:
             self._fleet.changed.fire()
         self.changed.fire()
 

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 from proxy.config import Live
 from proxy.link.backend import Change
 from proxy.link.fleet import Fleet, Notice
-from proxy.link.messages import AskForKey, Evict, KeyOffer, OfferMove, Roster, Update
+from proxy.link.messages import AskForKey, Evict, FleetChanged, KeyOffer, OfferMove, Roster, Update
 from proxy.link.table import Table
 from proxy.policy.state import State
 from proxy.worker.copies.backend import BackendCopy
@@ -30,6 +30,7 @@ class FleetCopy(Fleet):
         self._unplaced: set[BackendCopy] = set()  # No roster has named these yet.
         control.on(Update, self._on_update)
         control.on(Roster, self._on_roster)
+        control.on(FleetChanged, lambda _: self.changed.fire())
         control.on_new_control(self._repeat_reports)
         self.on(Evict, _evict)
         self.on(OfferMove, _offer_move)
