@@ -14,10 +14,10 @@ import aiohttp
 import psutil
 import pytest
 
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.engine.client import MAX_REPLY, EngineClient, NoReplyError, open_session
 from tests.forwarding.raw_http import ask, chunk, encode, request
 from tests.forwarding.scripted import EVENTS, JSON, STREAM_HEAD, STREAMED, answer, event, sends, stream
+from tests.harness.fleets import managed_fleet
 from tests.harness.processes import unused_port
 from tests.harness.streams import CHAT, RESPONSES
 from tests.harness.waiting import eventually
@@ -137,7 +137,7 @@ async def test_lifelines_own_requests_hang_up(engine, name):
         try:
             with suppress(NoReplyError):
                 reply = await EngineClient(session).ask(
-                    ManagedFleet().add("flood", engine.url), "/health", 60
+                    managed_fleet().add("flood", engine.url), "/health", 60
                 )
                 assert len(reply.body) <= len(b"{}")
             _, peak = tracemalloc.get_traced_memory()

@@ -1,4 +1,7 @@
-"""The real monitor, judge, supervisor and restart policy, under any order of faults and operators' acts."""
+"""The real monitor, judge, supervisor and restart policy, under any order of faults and operators' acts.
+
+The requests are in two workers, which have the real link to control.
+"""
 
 import asyncio
 import functools
@@ -13,13 +16,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from proxy.config import HealthSettings, RestartSettings
 from proxy.control.admin.actions import Actions
 from proxy.control.admin.shapes import DrainOrder
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.monitor import Monitor
 from proxy.control.supervise.permits import KillPermits
 from proxy.control.supervise.supervisor import Supervisor
 from proxy.policy.state import DOWN, TRANSITIONS, State
 from tests.chaos.model_engine import DEATH, Condition, ModelClient, ModelEngine, ModelRequest, Start
 from tests.chaos.virtual_time import VirtualLoop
+from tests.harness.fleets import LinkedFleets
 
 HEALTH = HealthSettings(
     interval=2, timeout=3, stall_after=10, hung_after=15, startup_timeout=20, canary_interval=8
@@ -58,6 +61,10 @@ class Replica:
         self.dead_at = self.waits_since = None
         world.client.engines[self.backend] = self.engine
         world.fleet.subscribe(self.on_change)
+
+    @property
+    def copies(self):
+        return [worker.copy_of(self.backend) for worker in self.world.linked.workers]
 
     def expect(self, holds, promise):
         if not holds:
@@ -121,7 +128,7 @@ def act(**arguments):
             async def step():
                 method(self, self.replicas[number], **values)
                 await asyncio.sleep(then)
-                await asyncio.sleep(0.001)
+                await self.settle()
 
             self.loop.run_until_complete(step())
 
@@ -131,12 +138,20 @@ def act(**arguments):
     return decorate
 
 
+async def link_fleets():
+    linked = LinkedFleets(workers=2)
+    linked.connect()
+    return linked
+
+
 class Lifecycle(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.loop, self.patch = VirtualLoop(), pytest.MonkeyPatch()
         self.loop.lend_clock(self.patch)
-        self.fleet, self.client = ManagedFleet(), ModelClient()
+        self.loop.set_exception_handler(lambda _, context: self.broken.append(context))
+        self.linked = self.loop.run_until_complete(link_fleets())
+        self.fleet, self.client = self.linked.fleet, ModelClient()
         self.permits = KillPermits(self.fleet, RESTART["max_concurrent"])
         self.replicas, self.tasks, self.broken = [], [], []
 
@@ -151,13 +166,24 @@ class Lifecycle(RuleBasedStateMachine):
             "proxy.control.supervise.supervisor.random", SimpleNamespace(random=lambda: chance)
         )
         self.restart = RestartSettings(mode=mode, **RESTART)
-        self.replicas = [Replica(self, f"replica-{n}", is_child) for n, is_child in enumerate(children)]
         self.actions = Actions(Mock(settings=Mock(health=HEALTH)), None, Mock(), None)
+        self.loop.run_until_complete(self.launch(children, age))
+
+    async def launch(self, children, age):
+        self.replicas = [Replica(self, f"replica-{n}", is_child) for n, is_child in enumerate(children)]
         for each in self.replicas:
-            self.loop.run_until_complete(each.supervisor.launch())
+            await each.supervisor.launch()
             monitor = Monitor(each.backend, self.fleet, self.client, HEALTH, Quiet())
             self.tasks += map(self.loop.create_task, (monitor.run(), each.supervisor.run()))
-        self.loop.run_until_complete(asyncio.sleep(age))
+        await asyncio.sleep(age)
+        await self.settle()
+
+    async def settle(self):
+        """Until no message is on its way: the clock jumps only when nothing else is left to do."""
+        while True:
+            await asyncio.sleep(0.001)
+            if self.loop.last_jump > 0.0009:
+                return
 
     @act(fault=st.sampled_from(FAULTS))
     def breaks(self, replica, fault):
@@ -189,14 +215,15 @@ class Lifecycle(RuleBasedStateMachine):
         if replica.engine.condition is Condition.WELL and replica.state is State.READY:
             replica.engine.become(Condition.ASLEEP)
 
-    @act(tokens=st.sampled_from((1, 40)), is_read=st.booleans())
-    def request(self, replica, tokens, is_read):
-        if replica.backend.shown_state is State.READY or replica.backend.is_last_resort:
-            ModelRequest(replica.backend, replica.engine, tokens, is_read=is_read)
+    @act(tokens=st.sampled_from((1, 40)), is_read=st.booleans(), worker=st.integers(0, 1))
+    def request(self, replica, tokens, is_read, worker):
+        backend = replica.copies[worker]
+        if backend.shown_state is State.READY or backend.is_last_resort:
+            ModelRequest(backend, replica.engine, tokens, is_read=is_read)
 
-    @act()
-    def client_gets_a_death_echoed(self, replica):
-        replica.backend.report(DEATH)
+    @act(worker=st.integers(0, 1))
+    def client_gets_a_death_echoed(self, replica, worker):
+        replica.copies[worker].report(DEATH)
 
     @act()
     def operator_restarts(self, replica):
@@ -225,11 +252,22 @@ class Lifecycle(RuleBasedStateMachine):
                 task.result()
         for each in self.replicas:
             backend = each.backend
-            each.expect(backend.state not in DOWN or not backend.leases, "no request stays on a dead engine")
             each.expect(
-                0 <= backend.traffic.answering <= backend.traffic.work <= len(backend.leases),
+                backend.state not in DOWN or not backend.in_flight, "no request stays on a dead engine"
+            )
+            each.expect(
+                0 <= backend.traffic.answering <= backend.traffic.work <= backend.in_flight,
                 "work adds up",
             )
+            each.expect(
+                backend.in_flight == sum(len(copy.traffic.leases) for copy in each.copies),
+                "the table has every request",
+            )
+            for copy in each.copies:
+                each.expect(
+                    (copy.snapshot, copy.traffic.run) == (backend.snapshot, backend.traffic.run),
+                    "each worker has what control decided",
+                )
             if backend.snapshot.restarts_paused:
                 each.waits_since = None
             if each.waits_since and each.has_served:
@@ -245,6 +283,8 @@ class Lifecycle(RuleBasedStateMachine):
                 self.loop.run_until_complete(self.recover())
                 self.promises_hold()
         finally:
+            self.linked.cut()
+            self.loop.run_until_complete(self.settle())
             self.patch.undo()
             for task in (tasks := asyncio.all_tasks(self.loop)):
                 task.cancel()
@@ -271,7 +311,7 @@ class Lifecycle(RuleBasedStateMachine):
             await asyncio.sleep(1)
             found = [(each.state, each.engine.condition) for each in self.replicas]
             if set(found) == {(State.READY, Condition.WELL)}:
-                return
+                return await self.settle()
         raise AssertionError(f"no recovery: {found}, {[each.backend.reason for each in self.replicas]}")
 
 

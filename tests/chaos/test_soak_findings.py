@@ -10,13 +10,13 @@ import uvloop
 
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.routes import Task
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.supervise.output import open_pipe
 from proxy.link.lease import Lease
 from proxy.policy.health import Liveness
 from proxy.policy.state import State
 from tests.forwarding.raw_http import ask, request
 from tests.forwarding.scripted import answer
+from tests.harness.fleets import count_traffic, managed_fleet
 from tests.harness.waiting import eventually
 from tests.routing.test_realtime import open_session, transcribe
 
@@ -76,7 +76,7 @@ def test_the_end_of_an_engines_output_closes_no_other_descriptor():
 
 async def test_a_doubt_is_settled_by_sleep_although_a_canary_waits_inside_the_engine():
     """After the waking, that canary would finish and vouch for an answer that the sleep had aborted."""
-    backend = ManagedFleet().add("engine", "http://engine")
+    backend = managed_fleet().add("engine", "http://engine")
     backend.change_state(State.READY, "it serves")
     doubt = Failure(FailureKind.REJECTED, "an aborted response marked as completed")
     asking = asyncio.create_task(backend.rejection_was_death(doubt, was_running=True, timeout=60))
@@ -89,7 +89,7 @@ async def test_a_doubt_is_settled_by_sleep_although_a_canary_waits_inside_the_en
 @pytest.mark.parametrize(("held_back", "expected"), [([True], None), ([False, True], Liveness.ALIVE)])
 async def test_tokens_that_waited_for_a_slow_reader_do_not_vouch_for_the_engine(held_back, expected):
     """They would settle the doubt about a Responses stream that the engine aborted as it died."""
-    backend = ManagedFleet().add("engine", "http://engine")
+    backend = count_traffic(managed_fleet().add("engine", "http://engine"))
     doubted_at = time.monotonic() - 1
     for was_held_back in held_back:
         lease = Lease(backend, None, Task.GENERATE)

@@ -6,13 +6,16 @@ import sys
 import time
 
 
-class _Selector(selectors.SelectSelector):
-    now = 1000.0
+class _Selector(selectors.DefaultSelector):
+    now, last_jump = 1000.0, 0.0
 
     def select(self, timeout=None):
+        if ready := super().select(0):
+            timeout = 0
         assert timeout is not None, "every task waits for ever"
         self.now += timeout + 1e-6  # A real clock never stands still.
-        return []
+        self.last_jump = timeout or self.last_jump
+        return ready
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
@@ -22,6 +25,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self):
         return self._clock.now
+
+    @property
+    def last_jump(self):
+        return self._clock.last_jump
 
     def lend_clock(self, patch):
         """To every module of Lifeline that reads the time."""

@@ -10,7 +10,6 @@ from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.routes import RouteTable
 from proxy.config import Live, Settings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.policy.admission import WaitClock
 from proxy.policy.outliers import Streak
 from proxy.policy.retry import RetryBudget, RetryFacts, why_not_to_retry
@@ -22,6 +21,7 @@ from proxy.worker.routing.target import Target
 from proxy.worker.scheduling import scheduler as scheduling
 from proxy.worker.scheduling.limiter import ConcurrencyLimiter
 from proxy.worker.scheduling.pacer import Pacer
+from tests.harness.fleets import managed_fleet
 from tests.harness.waiting import eventually
 
 
@@ -136,7 +136,7 @@ class Held:
     """One request at the default settings, and a scheduler whose clock the test sets."""
 
     def __init__(self):
-        self.now, self.fleet = 0, ManagedFleet()
+        self.now, self.fleet = 0, managed_fleet()
         self.backend = self.fleet.add("replica", "", supervised=True)
         self.scheduler = scheduling.Scheduler(
             self.fleet, ConcurrencyLimiter(self.fleet, None), Live(SETTINGS)

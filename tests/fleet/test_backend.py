@@ -1,21 +1,18 @@
 """A backend's snapshot, who may write it, and what follows from it."""
 
 from dataclasses import FrozenInstanceError
-from unittest.mock import Mock
 
 import pytest
 
 from proxy.apis.failures import FailureKind
 from proxy.apis.hop import Report
-from proxy.apis.routes import Task
-from proxy.control.fleet.backend import ManagedFleet
-from proxy.link.lease import Lease
-from proxy.policy.evidence import NEVER, Health
+from proxy.policy.evidence import Health
 from proxy.policy.monitor import next_probes, next_state, plan_requests
 from proxy.policy.probes import Probe
 from proxy.policy.snapshot import Drain, Snapshot, is_last_resort, is_recovering
 from proxy.policy.state import State
 from tests.fleet.world import SETTINGS, health, serving
+from tests.harness.fleets import managed_fleet
 
 
 def backend(state, **facts):
@@ -27,7 +24,7 @@ def sidecar(state):
 
 
 async def test_a_snapshot_is_replaced_and_cannot_be_written():
-    engine = ManagedFleet().add("gpu", "http://gpu")
+    engine = managed_fleet().add("gpu", "http://gpu")
     before = engine.snapshot
     engine.change_state(State.READY, "it serves")
     engine.drain(Drain.OPERATOR, 0)
@@ -37,18 +34,6 @@ async def test_a_snapshot_is_replaced_and_cannot_be_written():
     for owner, name in (engine, "state"), (engine, "snapshot"), (engine.evidence, "progress_at"):
         with pytest.raises(AttributeError):
             setattr(owner, name, None)
-
-
-async def test_a_lease_counts_only_for_the_run_that_it_began_in():
-    engine = ManagedFleet().add("gpu", "http://gpu")
-    engine.change_state(State.READY, "it serves")
-    first, lease = engine.evidence, Lease(engine, request := Mock(), Task.GENERATE)
-    engine.change_state(State.DEAD, "it exited")
-    request.evict.assert_called_once()
-    lease.record_progress()
-    assert (first.progress_at > NEVER, first.traffic.answering, engine.leases) == (True, 1, {lease})
-    lease.release()
-    assert (engine.evidence.progress_at, engine.traffic.work, engine.leases) == (NEVER, 0, set())
 
 
 @pytest.mark.parametrize(

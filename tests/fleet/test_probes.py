@@ -7,11 +7,13 @@ from aiohttp import web
 
 from proxy.apis.routes import Task
 from proxy.config import HealthSettings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.probes import Probes
 from proxy.engine.client import EngineClient, open_session
 from proxy.engine.metrics import parse_stats
+from proxy.link.lease import Lease
+from proxy.link.traffic import TASK, TASKS
 from proxy.policy.evidence import Canary
+from tests.harness.fleets import count_traffic, managed_fleet
 
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
 DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
@@ -43,7 +45,7 @@ class Stub:
 async def stub(aiohttp_raw_server):
     stub = Stub()
     server = await aiohttp_raw_server(stub.handle)
-    stub.backend = ManagedFleet().add("stub", f"http://127.0.0.1:{server.port}", authorization="Bearer key")
+    stub.backend = managed_fleet().add("stub", f"http://127.0.0.1:{server.port}", authorization="Bearer key")
     async with open_session() as session:
         stub.canary = Probes(stub.backend, EngineClient(session), HealthSettings(timeout=30)).canary
         yield stub
@@ -108,11 +110,12 @@ async def test_what_an_answer_proves_once_a_canary_has_worked(stub, reply, expec
 
 async def test_a_model_that_fails_every_canary_but_serves_is_not_judged_by_them(stub):
     stub.replies[COMPLETIONS] = 500, ""
-    stub.backend.traffic.task, evidence = Task.GENERATE, stub.backend.evidence
+    lease, evidence = Lease(count_traffic(stub.backend), None, Task.GENERATE), stub.backend.evidence
+    stub.backend.traffic.cells[TASK] = TASKS.index(Task.GENERATE)
     assert await stub.canary() is Canary.INCONCLUSIVE
     evidence.record_suspicion(monotonic())
     assert await stub.canary() is Canary.ERROR
-    evidence.traffic.output_at = monotonic()
+    lease.record_progress()
     evidence.record_suspicion(evidence.progress_at + 1)
     assert await stub.canary() is Canary.INCONCLUSIVE
 

@@ -1,12 +1,12 @@
 """An engine's evidence on a clock that the test owns."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 from proxy.config import HealthSettings
 from proxy.control.fleet.evidence import EvidenceRecorder
 from proxy.engine.metrics import EngineStats
-from proxy.link.lease import TrafficCounters
-from proxy.policy.evidence import Canary, Health, Observations
+from proxy.policy.evidence import NEVER, Canary, Health, Observations
 from proxy.policy.health import judge
 from proxy.policy.probes import due_probes
 from proxy.policy.state import State
@@ -19,7 +19,10 @@ class Run(EvidenceRecorder):
     """Evidence to which a test may add anything."""
 
     def __init__(self, born_at=0, **facts):
-        super().__init__(Observations(born_at, **facts), TrafficCounters())
+        traffic = SimpleNamespace(
+            work=0, answering=0, work_changed_at=NEVER, output_at=NEVER, backlog_at=NEVER
+        )
+        super().__init__(Observations(born_at, **facts), traffic)
 
     def observe(self, **facts):
         self._observed = replace(self._observed, **facts)

@@ -4,10 +4,11 @@ from contextlib import asynccontextmanager
 import pytest
 
 from proxy.config import Settings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.incidents.recorder import IncidentRecorder
+from proxy.diagnose.catalogue import load_catalogue
 from proxy.policy.state import State
 from proxy.runtime.logs import Logs
+from tests.harness.fleets import managed_fleet
 
 KEY = "SECRET-probe-key"
 
@@ -18,8 +19,8 @@ class Scene:
     def __init__(self, state_dir, http, **incidents):
         settings = Settings(state_dir=state_dir, incidents=incidents)
         self.directory = state_dir / "incidents"
-        self.fleet, self.logs = ManagedFleet(), Logs(settings.log, [KEY])
-        self.recorder = IncidentRecorder(settings, self.fleet, self.logs, http)
+        self.fleet, self.logs = managed_fleet(), Logs(settings.log, [KEY])
+        self.recorder = IncidentRecorder(settings, load_catalogue(), self.fleet, self.logs, http)
         self.backend = self.fleet.add("gpu-0", "", supervised=True)
         self.tracker = self.recorder.track(self.backend)
         self.backend.change_state(State.READY, "/health answers")

@@ -9,7 +9,9 @@ import pytest
 
 from proxy.diagnose.incident import MAX_BYTES
 from proxy.link.incidents import Encounter, Fate, Result
+from proxy.link.traffic import OUTPUT_AT
 from proxy.policy.state import State
+from tests.harness.fleets import count_traffic
 from tests.incidents.conftest import KEY
 
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
@@ -115,7 +117,7 @@ async def test_each_run_is_judged_by_its_own_log(scene):
 async def test_an_error_that_the_engine_long_outlived_is_not_the_cause(scene):
     scene.crash("zmq.error.ZMQError: Too many open files")
     assert scene.backend.diagnosis.cause == "fd_exhaustion"
-    scene.backend.traffic.output_at = monotonic() + 600
+    count_traffic(scene.backend).traffic.cells[OUTPUT_AT] = monotonic() + 600
     scene.move("dead")
     assert (await scene.saved())[0]["cause"] == "unknown"
 

@@ -5,15 +5,15 @@ import asyncio
 import structlog
 
 from proxy.config.kubernetes import KubernetesSettings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.kube.api import Api
 from proxy.control.kube.credentials import Credentials
 from proxy.control.kube.events import BURST, MAX_WAITING, Events, PodName, Reason
+from tests.harness.fleets import managed_fleet
 from tests.harness.waiting import eventually
 
 
 async def test_a_flood_is_cut_for_each_backend_and_in_all(api):
-    client, fleet = Api(Credentials(KubernetesSettings(kubeconfig=api.kubeconfig))), ManagedFleet()
+    client, fleet = Api(Credentials(KubernetesSettings(kubeconfig=api.kubeconfig))), managed_fleet()
     await client.open()
     events = Events(client, PodName("own", None), enabled=True, log=structlog.get_logger())
     backends = [fleet.add(f"backend-{number}", "") for number in range(5)]

@@ -3,13 +3,14 @@
 import pytest
 
 from proxy.control.admin.advice import reason_for
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.page.timeline import MAX_DEPARTED, MAX_PERIODS, Timeline
 from proxy.control.page.traffic import STEP, Traffic
 from proxy.link.backend import Drain
 from proxy.link.counters import LATENCY_BUCKETS, RequestCounters
 from proxy.policy.state import State
 from proxy.runtime.metrics import Metrics
+from proxy.runtime.totals import Totals
+from tests.harness.fleets import managed_fleet
 
 WINDOW = 60
 
@@ -23,7 +24,7 @@ class Clock:
 
 @pytest.fixture
 def scene():
-    fleet, clock = ManagedFleet(), Clock()
+    fleet, clock = managed_fleet(), Clock()
     timeline = Timeline(fleet, WINDOW, clock, lambda backend: reason_for(backend).replace("the-key", "***"))
     return fleet, clock, timeline
 
@@ -65,17 +66,19 @@ async def test_flapping_and_churn_are_bounded(scene):
 
 
 def test_traffic_falls_in_its_own_step_and_ages_out():
-    counters, clock = RequestCounters(Metrics()), Clock()
-    traffic = Traffic(counters, WINDOW, clock)
+    metrics, totals, clock = Metrics(), Totals(), Clock()
+    counters, traffic = RequestCounters(metrics), Traffic(totals, WINDOW, clock)
     for outcome in "ok", "client_closed", "engine_dead", "no_healthy_backend":
         counters.finished.labels("/v1/completions", outcome, "client").inc()
     counters.lost.labels("mid_answer").inc()
     counters.refused.labels("no_healthy_backend").inc()
     counters.first_token.labels("/v1/completions", "client").observe(0.2)
+    totals.note(1, metrics.collect())
     clock.now += STEP
     traffic.sample()
     counters.finished.labels("/v1/messages", "ok", "client").inc()
     counters.saved.inc()
+    totals.note(1, metrics.collect())
     first, second = traffic.since(0)
     assert first.pop("first_token") == [int(bound >= 0.2) for bound in LATENCY_BUCKETS] + [1]
     assert first == {"at": 1000, "finished": 4, "saved": 0, "lost": 1, "refused": 1}

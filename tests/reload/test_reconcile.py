@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.config import Live, Settings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.reconciler import Reconciler
 from proxy.control.fleet.replicas import Replicas
 from proxy.link.backend import Drain
 from proxy.policy.reconcile import list_entries, match
+from tests.harness.fleets import managed_fleet
 
 
 def child(model, name=None, **env):
@@ -74,7 +74,7 @@ class Deployment:
 
     def __init__(self, *backends):
         self.live, self.restarts = Live(Settings(backends=list(backends))), Mock()
-        self.replicas = Replicas(self.live, ManagedFleet(), None, Mock(), Mock(), None)
+        self.replicas = Replicas(self.live, managed_fleet(), None, Mock(), Mock(), None, None)
         self.reconciler = Reconciler(self.live, self.replicas, self.restarts, Mock())
         self.reconciler.reconcile()
 

@@ -13,15 +13,15 @@ from proxy.apis import conversation
 from proxy.apis.intent import read_intent
 from proxy.apis.routes import RouteTable
 from proxy.config.routing import RoutingSettings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.policy.routing import LONGEST_DISPLACEMENT, Balancer, by_conversation
+from tests.harness.fleets import managed_fleet
 
 SETTINGS = RoutingSettings()
 CONVERSATIONS = [conversation.named(b"%d" % number) for number in range(4000)]
 
 
 def idle(*weights):
-    fleet = ManagedFleet()
+    fleet = managed_fleet()
     for number, weight in enumerate(weights):
         fleet.add(f"gpu-{number}", f"http://gpu-{number}:8000", weight=weight, serving_since=0)
     return dict.fromkeys(fleet.backends, 0)

@@ -7,7 +7,6 @@ from unittest.mock import Mock
 import pytest
 
 from proxy.config import Live, Settings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.dns import UnresolvedError
 from proxy.control.fleet.reconciler import Reconciler
 from proxy.control.fleet.replicas import Replicas
@@ -16,6 +15,7 @@ from proxy.link.directory import Directory
 from proxy.policy.state import State
 from proxy.runtime.logs import Logs
 from tests.failures.clients import post
+from tests.harness.fleets import managed_fleet
 from tests.harness.waiting import eventually
 
 
@@ -40,8 +40,8 @@ async def follow(stage):
         return list(records)
 
     live = Live(Settings(backends=["dns+engines:8000"], routing={"refresh_interval": 0.02}))
-    fleet, logs = ManagedFleet(), Logs(live.settings.log, ())
-    replicas = Replicas(live, fleet, EngineClient(stage.http), logs, Mock(), None)
+    fleet, logs = managed_fleet(), Logs(live.settings.log, ())
+    replicas = Replicas(live, fleet, EngineClient(stage.http), logs, Mock(), None, None)
     tasks = [
         asyncio.create_task(job.run())
         for job in (replicas, Reconciler(live, replicas, None, logs.log, lookup))
@@ -87,9 +87,9 @@ async def test_a_reload_during_a_slow_lookup_is_followed_up_and_keeps_the_models
         return Settings(backends=backends, routing={"refresh_interval": "1h"})
 
     leaving = {"url": (await stage.simulator()).url, "models": ["moving"]}
-    live, fleet, client = Live(settings(leaving, "dns+first:80")), ManagedFleet(), EngineClient(stage.http)
-    logs, directory = Logs(live.settings.log, ()), Directory(fleet, client, lambda: 3600)
-    replicas = Replicas(live, fleet, client, logs, Mock(), None)
+    live, fleet, client = Live(settings(leaving, "dns+first:80")), managed_fleet(), EngineClient(stage.http)
+    logs, directory = Logs(live.settings.log, ()), Directory(fleet, client)
+    replicas = Replicas(live, fleet, client, logs, Mock(), None, None)
     reconciler = Reconciler(live, replicas, None, logs.log, lookup)
     reconciler.apply_new_settings()
     async with asyncio.TaskGroup() as group:

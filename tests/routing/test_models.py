@@ -7,12 +7,12 @@ import anthropic
 import openai
 import pytest
 
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.engine.client import Reply
 from proxy.link.directory import Directory
 from proxy.policy.state import State
 from tests.failures.clients import HELLO, Clients, error_of, post, route_of
 from tests.forwarding import raw_http
+from tests.harness.fleets import managed_fleet
 from tests.harness.processes import unused_port
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
@@ -212,10 +212,10 @@ async def test_clients_cannot_have_a_large_fleet_asked_again_and_again(size, rou
             self.questions += 1
             return Reply(404, b"")
 
-    fleet, engines = ManagedFleet(), Engines()
+    fleet, engines = managed_fleet(), Engines()
     for index in range(size):
         fleet.add(f"backend-{index}", "").change_state(State.READY, "it answers")
-    directory = Directory(fleet, engines, lambda: 3600)
+    directory = Directory(fleet, engines)
     for _ in range(3):
         await directory.refresh(lambda _: None)
     assert engines.questions == size * rounds

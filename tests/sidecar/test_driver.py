@@ -5,11 +5,11 @@ import os
 import time
 
 from proxy.config.sidecar import SidecarSettings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.supervise.drivers.kubelet import KubeletDriver
 from proxy.control.supervise.pod import hooks
 from proxy.control.supervise.pod.volume import Run, Volume
 from proxy.control.supervise.sources.file import FileSource
+from tests.harness.fleets import managed_fleet
 
 
 async def test_the_log_of_a_failed_start_is_read_before_its_exit_is_reported(tmp_path, monkeypatch):
@@ -19,7 +19,7 @@ async def test_the_log_of_a_failed_start_is_read_before_its_exit_is_reported(tmp
 
     monkeypatch.setattr(os, "pread", read_from_a_slow_disk)
     (tmp_path / hooks.LOG).write_text("CUDA out of memory\n")
-    lines, backend = [], ManagedFleet().add("engine", "")
+    lines, backend = [], managed_fleet().add("engine", "")
     source = FileSource(tmp_path / hooks.LOG, lines.append)
     source.rewind()
     run = Run("boot", is_alive=False, last_exit=("boot", 1))

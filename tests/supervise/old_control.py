@@ -12,16 +12,16 @@ import structlog
 import uvloop
 
 from proxy.config import Settings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.supervise.drivers.process import ProcessDriver
 from proxy.control.supervise.output import EngineOutput
+from tests.harness.fleets import managed_fleet
 
 
 def make_driver(directory, store, *, read, show, on_keys, log):
     """For the script `engine` in that directory."""
     command = [f"{directory}/engine", "--port", "{port}", "--api-key", "sesame"]
     settings = Settings(backends=[{"command": command, "cwd": directory}], state_dir=directory)
-    fleet = ManagedFleet()
+    fleet = managed_fleet()
     backend = fleet.add("gpu", "", supervised=True)
     output = EngineOutput(backend, read, show)
     return ProcessDriver(backend, fleet, settings.backends[0], 0, settings, output, on_keys, log, store)

@@ -19,7 +19,7 @@ from proxy.control.supervise.output import KeptLines
 from proxy.control.supervise.process import EngineProcess
 from proxy.control.supervise.triton import TritonCache
 from proxy.root.keeper import TAIL
-from proxy.runtime.local_store import LocalStore
+from tests.harness.local_store import LocalStore
 from tests.harness.waiting import eventually
 from tests.supervise.old_control import make_driver
 from tests.supervise.support import living, script, tree

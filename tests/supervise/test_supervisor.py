@@ -8,7 +8,6 @@ import pytest
 from proxy.config import HealthSettings, Live, RestartSettings, Settings
 from proxy.control.admin.actions import Actions
 from proxy.control.admin.shapes import DrainOrder
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.monitor import Monitor
 from proxy.control.supervise.drivers.base import DriverError
 from proxy.control.supervise.permits import KillPermits
@@ -17,6 +16,7 @@ from proxy.diagnose.catalogue import load_catalogue
 from proxy.policy.state import State
 from tests.chaos.model_engine import Condition, ModelClient, ModelEngine, Start
 from tests.chaos.virtual_time import VirtualLoop
+from tests.harness.fleets import managed_fleet
 
 
 class Replica:
@@ -24,7 +24,7 @@ class Replica:
 
     def __init__(self, loop, *, is_child=False, launch_error=None, **settings):
         self.loop, self.events, self.states, self.log = loop, [], [], Mock()
-        fleet, client = ManagedFleet(), ModelClient()
+        fleet, client = managed_fleet(), ModelClient()
         self.backend = backend = fleet.add("gpu", "http://gpu", supervised=is_child)
         self.engine = client.engines[backend] = ModelEngine(
             is_child=is_child, on_kill=Mock(), on_start=Mock()
