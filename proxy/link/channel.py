@@ -52,6 +52,7 @@ class Channel(asyncio.Protocol):
         self._unsent: list[Envelope] = []
         self._unsent_bytes = 0
         self._received = bytearray()
+        self._is_closed = False
 
     async def open(self, descriptor: int) -> None:
         await self._loop.create_unix_connection(lambda: self, sock=socket.socket(fileno=descriptor))
@@ -73,6 +74,7 @@ class Channel(asyncio.Protocol):
             self._transport.write(len(frame).to_bytes(_LENGTH) + frame)
 
     def close(self) -> None:
+        self._is_closed = True
         self.flush()
         if self._transport:
             self._transport.close()
@@ -80,6 +82,8 @@ class Channel(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.flush()
+        if self._is_closed:
+            transport.close()
 
     def data_received(self, data: bytes) -> None:
         received = self._received

@@ -298,7 +298,7 @@ class Directory:
             self._newcomers.discard(backend)
         if notice is Notice.LEFT and backend.snapshot.expects_successor:
             self._departed.append(backend)
-        elif notice is Notice.FORGOTTEN and backend in self._departed:
+        elif notice in (Notice.JOINED, Notice.FORGOTTEN) and backend in self._departed:
             self._departed.remove(backend)
         if notice in (Notice.JOINED, Notice.LEFT, Notice.FORGOTTEN):
             self.rebuild()

@@ -21,7 +21,7 @@ from proxy.control.supervise.permits import KillPermits
 from proxy.control.supervise.supervisor import Supervisor
 from proxy.policy.state import DOWN, TRANSITIONS, State
 from tests.chaos.model_engine import DEATH, Condition, ModelClient, ModelEngine, ModelRequest, Start
-from tests.chaos.virtual_time import VirtualLoop
+from tests.chaos.virtual_time import VirtualLoop, settle
 from tests.harness.fleets import LinkedFleets
 
 HEALTH = HealthSettings(
@@ -128,7 +128,7 @@ def act(**arguments):
             async def step():
                 method(self, self.replicas[number], **values)
                 await asyncio.sleep(then)
-                await self.settle()
+                await settle()
 
             self.loop.run_until_complete(step())
 
@@ -176,14 +176,7 @@ class Lifecycle(RuleBasedStateMachine):
             monitor = Monitor(each.backend, self.fleet, self.client, HEALTH, Quiet())
             self.tasks += map(self.loop.create_task, (monitor.run(), each.supervisor.run()))
         await asyncio.sleep(age)
-        await self.settle()
-
-    async def settle(self):
-        """Until no message is on its way: the clock jumps only when nothing else is left to do."""
-        while True:
-            await asyncio.sleep(0.001)
-            if self.loop.last_jump > 0.0009:
-                return
+        await settle()
 
     @act(fault=st.sampled_from(FAULTS))
     def breaks(self, replica, fault):
@@ -284,7 +277,7 @@ class Lifecycle(RuleBasedStateMachine):
                 self.promises_hold()
         finally:
             self.linked.cut()
-            self.loop.run_until_complete(self.settle())
+            self.loop.run_until_complete(settle())
             self.patch.undo()
             for task in (tasks := asyncio.all_tasks(self.loop)):
                 task.cancel()
@@ -311,7 +304,7 @@ class Lifecycle(RuleBasedStateMachine):
             await asyncio.sleep(1)
             found = [(each.state, each.engine.condition) for each in self.replicas]
             if set(found) == {(State.READY, Condition.WELL)}:
-                return await self.settle()
+                return await settle()
         raise AssertionError(f"no recovery: {found}, {[each.backend.reason for each in self.replicas]}")
 
 

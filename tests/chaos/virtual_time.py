@@ -35,3 +35,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         for name, module in list(sys.modules.items()):
             if name.startswith("proxy.") and vars(module).get("monotonic") is time.monotonic:
                 patch.setattr(module, "monotonic", self.time)
+
+
+async def settle():
+    """Until no message is on its way: the clock jumps only when nothing else is left to do."""
+    while True:
+        await asyncio.sleep(0.001)
+        if asyncio.get_running_loop().last_jump > 0.0009:
+            return

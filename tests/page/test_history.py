@@ -65,7 +65,7 @@ async def test_flapping_and_churn_are_bounded(scene):
     assert set(timeline.since(0)) == {"flapping", "quiet"}
 
 
-def test_traffic_falls_in_its_own_step_and_ages_out():
+async def test_traffic_falls_in_its_own_step_and_ages_out():
     metrics, totals, clock = Metrics(), Totals(), Clock()
     counters, traffic = RequestCounters(metrics), Traffic(totals, WINDOW, clock)
     for outcome in "ok", "client_closed", "engine_dead", "no_healthy_backend":

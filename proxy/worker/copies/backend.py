@@ -34,6 +34,7 @@ class BackendCopy(Backend):
         self._traffic.begin_counting(is_new_backend=True)
         self._unheard: tuple[float, Failure] | None = None  # A report that control has yet to take up.
         self._canary_wanted_at = NEVER
+        self._may_have_missed_orders = False
 
     @property
     def evidence(self) -> Evidence:
@@ -42,6 +43,9 @@ class BackendCopy(Backend):
     def apply(self, update: Update) -> None:
         before, evidence = self._given, self._evidence
         self._given, self._given_observed = update.snapshot or before, update.observed or self._given_observed
+        if self._may_have_missed_orders and self._given.deaths > before.deaths:
+            self.evict_requests(Failure(FailureKind.DEAD, self._given.reason))
+        self._may_have_missed_orders = False
         if update.run != self._traffic.run:
             self._traffic = Traffic(self._table, self.column, update.run, self._traffic)
             self._traffic.begin_counting(is_new_backend=False)
@@ -51,9 +55,13 @@ class BackendCopy(Backend):
         if self._given.state is not before.state:
             self._fleet.announce(Change(self, before.state, self._given.state, self._given.reason, evidence))
 
-    def repeat_report(self) -> None:
-        """To a new control."""
-        self._canary_wanted_at = NEVER
+    def evict_requests(self, failure: Failure) -> None:
+        for lease in list(self._traffic.leases):
+            lease.request.evict(failure)
+
+    def meet_new_control(self) -> None:
+        """What was said between the two controls may be lost, in either direction."""
+        self._canary_wanted_at, self._may_have_missed_orders = NEVER, True
         if self._unheard:
             self._control.send(Failed(self.column, self._traffic.run, self._unheard[1]))
 
@@ -64,7 +72,7 @@ class BackendCopy(Backend):
             self._unheard = self._unheard[0], failure
         elif self.state is State.READY:
             self._unheard = monotonic(), failure
-            self._canary_wanted_at = self._unheard[0]
+            self.request_probes(canary=True)  # Control sends none for a backend that it suspects already.
             self._review(is_news=True)
             asyncio.get_running_loop().call_later(VERDICT_WAIT, self._keep_reviewing, self._unheard[0])
 

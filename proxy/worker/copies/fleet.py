@@ -30,8 +30,8 @@ class FleetCopy(Fleet):
         self._unplaced: set[BackendCopy] = set()  # No roster has named these yet.
         control.on(Update, self._on_update)
         control.on(Roster, self._on_roster)
-        control.on_new_control(self._repeat_reports)
-        self.on(Evict, _evict)
+        control.on_new_control(self._meet_new_control)
+        self.on(Evict, lambda backend, order: backend.evict_requests(order.failure))
         self.on(OfferMove, _offer_move)
         self.on(AskForKey, self._offer_key)
 
@@ -55,22 +55,22 @@ class FleetCopy(Fleet):
         self._unplaced.add(backend)
 
     def _on_roster(self, roster: Roster) -> None:
-        before, new, self._unplaced = self._backends, self._unplaced, set()
+        before, new, self._unplaced = set(self._backends), self._unplaced, set()
         self._backends = [self._by_column[column] for column in roster.backends]
         self.is_known = True
         for backend in self._backends:
-            if backend in new:
+            if backend not in before:  # A new control may bring back one that has left.
                 self.give_notice(backend, Notice.JOINED)
                 if backend.state is not State.STARTING:
                     self.announce(Change(backend, State.STARTING, backend.state, "", backend.evidence))
-        for backend in {*before, *new}.difference(self._backends):
+        for backend in (before | new).difference(self._backends):
             self.give_notice(backend, Notice.LEFT)
         for column in self._by_column.keys() - {*roster.backends, *roster.departed}:
             self.give_notice(self._by_column.pop(column), Notice.FORGOTTEN)
 
-    def _repeat_reports(self) -> None:
+    def _meet_new_control(self) -> None:
         for backend in self._by_column.values():
-            backend.repeat_report()
+            backend.meet_new_control()
 
     def _offer_key(self, backend: BackendCopy, _: AskForKey) -> None:
         """A wrong key is refused at once, so the request that has waited longest has a good one."""
@@ -78,11 +78,6 @@ class FleetCopy(Fleet):
         waiting = [(each.began_at, each.authorization) for each in leases if each.is_waiting]
         if keys := [(since, key.encode(errors="surrogateescape")) for since, key in waiting if key]:
             self._control.send(KeyOffer(backend.column, *min(keys)))
-
-
-def _evict(backend: BackendCopy, order: Evict) -> None:
-    for lease in list(backend.traffic.leases):
-        lease.request.evict(order.failure)
 
 
 def _offer_move(backend: BackendCopy, order: OfferMove) -> None:
