@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
-import psutil
 import pytest
 
 from proxy.engine.client import MAX_REPLY, EngineClient, NoReplyError, open_session
@@ -78,7 +77,10 @@ class Flood:
 
 
 def peak_memory(proxy):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{proxy.pid}/status").read_text())[1]) * 1024
+    """Of the processes that read what an engine sends."""
+    readers = proxy.control, *proxy.processes("worker")
+    statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in readers]
+    return sum(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) * 1024
 
 
 async def test_the_relay_hangs_up_and_gives_a_structured_error(stage, engine):
@@ -188,7 +190,7 @@ async def test_an_endless_log_line_is_cut(stage, engine, tmp_path, source):
     )
     proxy = await stage.lifeline("serve", backends=[backend], ready=False)
     if source == "file":
-        await eventually(lambda: str(log) in [each.path for each in psutil.Process(proxy.pid).open_files()])
+        await eventually(lambda: str(log) in [each.path for each in proxy.control.open_files()])
         stage.spawn(["sh", "-c", f'exec "$@" >>{log}', "sh", *command])
     before = peak_memory(proxy)
     begin.touch()
