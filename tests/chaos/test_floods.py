@@ -76,30 +76,35 @@ class Flood:
         await eventually(lambda: self.hang_ups)
 
 
-def peak_memory(proxy):
-    """Of the processes that read what an engine sends."""
-    readers = proxy.control, *proxy.processes("worker")
-    statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in readers]
+def peak_memory(*processes):
+    statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in processes]
     return sum(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) * 1024
+
+
+async def await_workers(proxy):
+    await proxy.log_text()  # A worker answers that request.
+    return proxy.processes("worker")
 
 
 async def test_the_relay_hangs_up_and_gives_a_structured_error(stage, engine):
     proxy = await stage.serve(engine, retry={"max_attempts": 1}, limits={"max_answer_buffer": "1MiB"})
-    before = peak_memory(proxy)
+    workers = await await_workers(proxy)
+    before = peak_memory(*workers)
     for name, script in OF_THE_RELAY.items():
         engine.script = flood = Flood(*script)
         mode = "off" if name == "events without output" else "auto"  # `auto` passes these on.
         got = await ask(proxy, request(body=STREAMED, headers=[("x-lifeline-resume", mode)]))
         assert re.search(rb'"code":"engine_(error|dead)"', got.body), name
         await flood.await_hang_up()
-    assert peak_memory(proxy) - before < ENDLESS / 4
+    assert peak_memory(*workers) - before < ENDLESS / 4
     engine.script = sends(stream(event("a")))
     assert event("a") in (await ask(proxy, request(body=STREAMED))).body
 
 
 async def test_the_relay_keeps_nothing_of_what_it_drops_or_passes_on(stage, engine):
     proxy = await stage.serve(engine, retry={"max_attempts": 1}, limits={"max_answer_buffer": "1MiB"})
-    before, head, bulk = peak_memory(proxy), encode("HTTP/1.1 200 OK", [EVENTS]), b"a" * 60_000
+    workers = await await_workers(proxy)
+    before, head, bulk = peak_memory(*workers), encode("HTTP/1.1 200 OK", [EVENTS]), b"a" * 60_000
     new_field = b'data: {"choices": [{"delta": {"#%s": "a"}}]}\n\n' % bulk
     item = b'{"type": "message", "id": "%s"}' % bulk
     new_item = b'data: {"type": "response.output_item.added", "output_index": 1#, "item": %s}\n\n' % item
@@ -115,7 +120,7 @@ async def test_the_relay_keeps_nothing_of_what_it_drops_or_passes_on(stage, engi
             async for _ in response.content.iter_any():
                 pass
         assert not flood.hang_ups, name
-        assert peak_memory(proxy) - before < ENDLESS / 4, name
+        assert peak_memory(*workers) - before < ENDLESS / 4, name
 
 
 async def test_a_realtime_session_hangs_up(stage, engine):
@@ -192,8 +197,8 @@ async def test_an_endless_log_line_is_cut(stage, engine, tmp_path, source):
     if source == "file":
         await eventually(lambda: str(log) in [each.path for each in proxy.control.open_files()])
         stage.spawn(["sh", "-c", f'exec "$@" >>{log}', "sh", *command])
-    before = peak_memory(proxy)
+    before = peak_memory(proxy.control)
     begin.touch()
     await eventually(lambda: [line for line in proxy.written("loading") if line["phase"] != "launching"])
-    assert peak_memory(proxy) - before < ENDLESS / 4
+    assert peak_memory(proxy.control) - before < ENDLESS / 4
     log.unlink()

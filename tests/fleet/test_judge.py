@@ -86,7 +86,7 @@ def test_behind_a_blind_health_check_canaries_decide(result, claimed, expected):
     evidence = serving()
     evidence.record_suspicion(1)
     if claimed:
-        evidence.record_claim_of_death(1)
+        evidence.record_report(1, claims_death=True)
     canary(evidence, result, 1, 1.1)
     assert state_at(1.1, evidence, SUSPECT) is not DEAD
     canary(evidence, result, 1.2)

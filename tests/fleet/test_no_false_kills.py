@@ -139,9 +139,12 @@ async def test_a_pause_of_lifeline_itself(start):
     await await_running(1, engine)
     await proxy.await_state("suspect")
 
-    os.kill(proxy.pid, signal.SIGSTOP)
+    pids = [proxy.pid, proxy.control.pid, *(worker.pid for worker in proxy.processes("worker"))]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
     await asyncio.sleep(ORDEAL)
-    os.kill(proxy.pid, signal.SIGCONT)
+    for pid in reversed(pids):
+        os.kill(pid, signal.SIGCONT)
     await proxy.states()
     await engine.fault("clear")
 

@@ -16,6 +16,7 @@ from proxy.control import handover, saved
 from proxy.control.fleet.columns import Columns
 from proxy.control.supervise.drivers.process import RunningEngine
 from proxy.diagnose.catalogue import load_catalogue
+from proxy.diagnose.incident import Incident, event_now
 from proxy.engine.metrics import EngineStats
 from proxy.link import messages as m
 from proxy.link.channel import Handlers, seal
@@ -68,7 +69,7 @@ MESSAGES = [
     m.NoteSuspect(4, "id", "print", "cleared", None),
     m.Quarantined(ENTRY),
     m.Refused("print"),
-    m.LastCounts([Family("limit", "gauge", "A limit.", [("limit", {"backend": "gpu"}, math.inf)])]),
+    m.Counted([Family("limit", "gauge", "A limit.", [("limit", {"backend": "gpu"}, math.inf)])]),
     m.ToPeers(*seal(m.Emptied(4))),
     LISTED,
     m.Question(1, m.Topic.ENGINE_MAY_LIVE, b""),
@@ -99,8 +100,13 @@ def test_the_next_control_reads_the_state_as_it_was_left():
     columns, store = Columns(), LocalStore()
     columns.for_keys({"team"})
     child = handover._Child("gpu", "{}", 1, RunningEngine(7, "mark", ("key",), channel="keeper-7"), 2.0)
-    backend = handover._Backend(4, RUN, SNAPSHOT, OBSERVED, True, LISTED, Fallbacks(("a",)), False, child)
-    state = handover._State(True, datetime.now(UTC), columns, [backend], {"a": ["b"]}, ["gpu"], {"print": 3})
+    backend = handover._Backend(
+        4, RUN, SNAPSHOT, OBSERVED, True, LISTED, Fallbacks(("a",)), False, True, child
+    )
+    now = datetime.now(UTC)
+    incident = Incident(id="id", backend="gpu", kind="death", at=now, noticed="it exited")
+    incident.add_event(event_now("dead"))
+    state = handover._State(True, now, columns, [backend], {"a": ["b"]}, ["gpu"], {"print": 3}, [incident])
     assert saved.load(store, "state", handover._State) is None
     saved.save(store, "state", state)
     for _ in range(2):  # A control may end before it has saved anything.
