@@ -139,12 +139,9 @@ async def test_a_pause_of_lifeline_itself(start):
     await await_running(1, engine)
     await proxy.await_state("suspect")
 
-    pids = [proxy.pid, proxy.control.pid, *(worker.pid for worker in proxy.processes("worker"))]
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
+    os.killpg(proxy.pid, signal.SIGSTOP)
     await asyncio.sleep(ORDEAL)
-    for pid in reversed(pids):
-        os.kill(pid, signal.SIGCONT)
+    os.killpg(proxy.pid, signal.SIGCONT)
     await proxy.states()
     await engine.fault("clear")
 

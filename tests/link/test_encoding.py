@@ -59,7 +59,7 @@ MESSAGES = [
     m.SetDraining(True),
     m.EndAll(),
     m.QuarantineList([ENTRY]),
-    m.Failed(4, RUN, FAILURE),
+    m.Failed(4, RUN, FAILURE, 1.0),
     m.SidecarSaid(4, REPORT),
     m.WantProbes(4, True),
     m.Condemn(4, RUN, "it leaks"),
