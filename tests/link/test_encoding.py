@@ -58,6 +58,7 @@ MESSAGES = [
     m.ExcuseDeath(4),
     m.SetDraining(True),
     m.EndAll(),
+    m.FleetChanged(),
     m.QuarantineList([ENTRY]),
     m.Failed(4, RUN, FAILURE, 1.0),
     m.SidecarSaid(4, REPORT),
