@@ -26,6 +26,7 @@ from proxy.control.supervise.supervisor import Supervisor
 from proxy.engine.client import EngineClient
 from proxy.engine.command_line import CommandLine
 from proxy.link.backend import Backend, Drain
+from proxy.link.lease import LEASE_LAG
 from proxy.policy.reconcile import Entry
 from proxy.policy.state import DOWN, State
 from proxy.runtime.descriptor_store import DescriptorStore
@@ -275,9 +276,9 @@ class Replicas:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(keep_running(job)) for job in jobs]
             # The monitor goes on meanwhile, so a request that hangs here still ends.
-            await backend.changed.until(
-                lambda: Drain.LEAVING in backend.drains and not backend.in_flight, None
-            )
+            await backend.changed.until(lambda: Drain.LEAVING in backend.drains, None)
+            await asyncio.sleep(LEASE_LAG)
+            await backend.changed.until(lambda: not backend.in_flight, None)
             for task in tasks:
                 task.cancel()
 
