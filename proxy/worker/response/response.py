@@ -75,8 +75,7 @@ class Response:
             self._event_headers = headers
         if self._keepalive is None and not self._request.is_hop:
             interval = self._deps.live.settings.stream.keepalive
-            delay = max(self._request.started + interval - monotonic(), 0.001)
-            self._keepalive = self._deps.loop.call_later(delay, self._on_keepalive_due)
+            self._schedule_keepalive(self._request.started + interval - monotonic())
 
     def note_output(self) -> None:
         self.first_output_at = self.first_output_at or monotonic()
@@ -228,8 +227,10 @@ class Response:
         if time_left <= 0 and not self.outbox.is_behind:
             self.begin_events()
             self.outbox.write_comment()
-        delay = max(time_left, 0.001) if time_left > 0 else interval
-        self._keepalive = self._deps.loop.call_later(delay, self._on_keepalive_due)
+        self._schedule_keepalive(time_left if time_left > 0 else interval)
+
+    def _schedule_keepalive(self, delay: float) -> None:
+        self._keepalive = self._deps.loop.call_later(max(delay, 0.001), self._on_keepalive_due)
 
     def _on_keepalive_due(self) -> None:
         try:
