@@ -5,7 +5,8 @@ pairs, numbers of any size, a byte order mark, UTF-16 and UTF-32. Only such bodi
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +19,7 @@ WORDS_FOR_TRUE = ("true", "t", "yes", "y", "on", "1")
 
 # Each is as long as what it hides, and is valid wherever that is, inside a string or outside.
 _MASKS = {b"NaN": b"0.0", b"Infinity": b"0.000000", rb"\ud": rb"\uc", rb"\uD": rb"\uc", b"\xed": b"\xec"}
+_decoder_of: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)  # Making one is slow.
 
 
 def split(data: bytes | Raw, shape: type[Shape]) -> Shape:
@@ -25,8 +27,9 @@ def split(data: bytes | Raw, shape: type[Shape]) -> Shape:
 
     Text outside those parts may come out masked, so it must not be more than a keyword.
     """
+    decode: Callable[[bytes | bytearray | Raw], Shape] = _decoder_of(shape).decode
     try:
-        return msgspec.json.decode(data, type=shape)
+        return decode(data)
     except msgspec.ValidationError:
         raise
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -34,7 +37,7 @@ def split(data: bytes | Raw, shape: type[Shape]) -> Shape:
     for odd, mask in _MASKS.items():
         masked = masked.replace(odd, mask)
     buffer = bytearray(masked)
-    parts = msgspec.json.decode(buffer, type=shape)
+    parts = decode(buffer)
     buffer[:] = text  # A `Raw` is a view of the buffer, so each now has the client's own bytes.
     return parts
 

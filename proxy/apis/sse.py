@@ -38,6 +38,8 @@ def _end_of_last(buffer: bytearray, boundary: bytes, start: int) -> int:
 
 def split_events(whole: bytes) -> list[bytes]:
     """Splits what `EventFramer.feed` returned. The pieces join to the same bytes."""
+    if whole.find(b"\n") == len(whole) - 2:
+        return [whole]  # One line. The search would be slow in one that holds a prompt's ids.
     events, start = [], 0
     for boundary in _BLANK_LINE.finditer(whole):
         events.append(whole[start : boundary.end()])

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from time import monotonic
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 from urllib.parse import urlsplit
 
 from proxy.apis.http import CHUNK, RawHeaders, Request, ResponseParser
@@ -19,8 +19,8 @@ from proxy.runtime.sockets import LOCAL_ERRNOS
 IDLE_LIFETIME = 2.0  # vLLM closes an idle connection after 5 s.
 # A reused connection that closes this soon, and says nothing, was probably closing already.
 STALE_WINDOW = 5.0
-# By the length of a read that is one whole chunk: its first line, and where its body starts.
-_FRAMING = {len(line) + size + 2: (line, len(line)) for size in range(1, 4096) if (line := b"%x\r\n" % size)}
+# By the length of a read that is one whole chunk: its first line, and the size of its body.
+_FRAMING = {len(line) + size + 2: (line, size) for size in range(1, 4096) if (line := b"%x\r\n" % size)}
 
 
 class Pipe(NamedTuple):
@@ -57,7 +57,7 @@ class Connection(asyncio.Protocol):
         self.idle_since = 0.0  # Zero until it is first reused.
         self._pool = pool
         self._receiver: Receiver | None = None
-        self._pipe: Pipe | None = None
+        self._pipe: tuple[Callable[..., Any], ...] | None = None
         self._sent_at = 0.0
 
     @property
@@ -102,9 +102,11 @@ class Connection(asyncio.Protocol):
             self.close()
             return
         try:
-            if (pipe := self._pipe) and (framing := _FRAMING.get(len(data))):
-                (convert, write, note_time), (size_line, start) = pipe, framing
-                if data[:start] == size_line and data[-2:] == b"\r\n" and (out := convert(data[start:-2])):
+            if self._pipe is not None and (framing := _FRAMING.get(len(data))) is not None:
+                convert, write, note_time = self._pipe
+                size_line, size = framing
+                body = data.removeprefix(size_line).removesuffix(b"\r\n")
+                if len(body) == size and (out := convert(body)) is not None:
                     note_time(monotonic())
                     write(out)
                     return
@@ -136,7 +138,7 @@ class Connection(asyncio.Protocol):
             self.close()
             receiver.on_break("the answer is not valid HTTP", stale=False)
         elif pipe and data == CHUNK % (len(body), body):  # Then the parser is between chunks.
-            self._pipe = pipe
+            self._pipe = pipe[:]  # A plain tuple is unpacked several times faster.
             self._delay_acks()
 
     def _delay_acks(self) -> None:

@@ -51,7 +51,7 @@ class Outbox:
 
     def write(self, data: bytes) -> None:
         transport, self.last_write, self.wrote_at = self._direct, data, monotonic()
-        if transport and transport.get_write_buffer_size() + len(data) <= WRITE_BUFFER:
+        if transport is not None and transport.get_write_buffer_size() + len(data) <= WRITE_BUFFER:
             if data and not transport.is_closing():  # An empty chunk would end the body.
                 # aiohttp's write is a coroutine, and waking a task for each token would double its cost.
                 transport.write(CHUNK % (len(data), data) if self._is_chunked else data)

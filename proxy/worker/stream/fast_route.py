@@ -10,11 +10,14 @@ from operator import itemgetter
 
 _LONGEST_EVENT = 4096
 # The kinds of hole, numbered as their groups in `_value_finder`, and what each may hold.
-_TEXT, _IDS, _NUMBER = 2, 3, 4
+_TEXT, _IDS, _NUMBER, _EMPTY = 2, 3, 4, 0
+_PLAIN, _ESCAPE = rb'[^"\\\x00-\x1f]', rb'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
 _HOLES = {
-    _TEXT: rb'((?:[^"\\\x00-\x1f]{1,16}+|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}){1,16}+)',
+    # The second way would match all that the first does, but more slowly.
+    _TEXT: rb'(%s{1,256}+(?=")|(?:%s{1,16}+|%s){1,16}+)' % (_PLAIN, _PLAIN, _ESCAPE),
     _IDS: rb"(\[ ?\d{1,9}+(?:, ?\d{1,9}+)*+)",  # With its bracket, which parts it from the next when joined.
     _NUMBER: rb"([-+.\deE]{1,30}+)",
+    _EMPTY: b"()",
 }
 _COMMA = ord(",")
 _Hole = tuple[int, bytes, bytes]  # Its kind, its key and its value.
@@ -31,11 +34,12 @@ class FastRoute:
     def __init__(self, fixed: list[bytes], holes: list[_Hole], room: int, counts: dict[str, int]) -> None:
         self.events = 0
         self.kinds = kinds = tuple([hole[0] for hole in holes])
-        self._room = room  # In tokens.
+        if _TEXT not in kinds or _IDS not in kinds:  # A last hole stands in for what these events lack.
+            fixed, kinds = [*fixed, b""], (*kinds, _EMPTY)
+        self._room = room  # In tokens, less those that came after the first of an event.
         self._counts = counts
         # The fixed parts hold the stream's id. The pattern knows only their lengths, so streams can share it.
-        self._pattern, self._shape = _pattern(tuple(map(len, fixed)), kinds), _template([*fixed, b""])
-        # A last hole is always empty, and stands in for the text or ids of events that have none.
+        self._pattern, self._shape = _pattern(tuple(map(len, fixed)), kinds), _template(fixed)
         self._text_at = kinds.index(_TEXT) if _TEXT in kinds else -1
         self._ids_at = kinds.index(_IDS) if _IDS in kinds else -1
         # The client gets `_sent % _pick(holes)`.
@@ -68,8 +72,9 @@ class FastRoute:
             return None
         holes = found.groups()
         ids = holes[self._ids_at]
-        self._room -= ids.count(_COMMA) + 1 if _COMMA in ids else 1
-        if self._room < 0 or self._shape % holes != event:
+        if _COMMA in ids:
+            self._room -= ids.count(_COMMA)
+        if self.events >= self._room or self._shape % holes != event:
             return None
         self._text += holes[self._text_at]
         self._ids += ids
@@ -115,5 +120,5 @@ def _value_finder(keys: tuple[str, ...]) -> re.Pattern[bytes]:
 
 @lru_cache(maxsize=256)
 def _pattern(lengths: tuple[int, ...], kinds: tuple[int, ...]) -> re.Pattern[bytes]:
-    holes = [*map(_HOLES.__getitem__, kinds), b"()"]
+    holes = [*map(_HOLES.__getitem__, kinds), b""]
     return re.compile(b"".join(b".{%d}+%s" % pair for pair in zip(lengths, holes, strict=True)), re.DOTALL)
