@@ -67,3 +67,18 @@ async def test_an_old_client_gets_no_chunks_and_a_slow_one_holds_the_engine_back
                 peer.writer.write(chunk(token(1)))
             await asyncio.sleep(0)
         await proxy.await_metric("lifeline_requests_total", 1, outcome="client_stalled")
+
+
+async def test_a_read_that_only_has_the_length_of_a_chunk_goes_to_the_http_parser(stage, engine):
+    proxy = await stage.serve(engine)
+    async with connect(proxy) as client:
+        peer = await open_stream(engine, client)
+        await peer.send(chunk(token(6) + b"\r\n")[:-2])
+        await expect(client, token(6) + b"\r\n")
+        await peer.send(b"\r\n" + chunk(token(7)))
+        await expect(client, token(7))
+
+    async with connect(proxy) as client:
+        peer = await open_stream(engine, client)
+        await peer.send(chunk(token(6))[:-2] + b"??")
+        await proxy.await_metric("lifeline_retries_total", 1, reason="connection_cut")
