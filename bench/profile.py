@@ -18,7 +18,9 @@ async def main(load):
     async with proxies.fresh_stage() as stage:
         engines = await proxies.lean_engines(stage, cost.TOKEN_DELAY)
         proxy, stacks = await proxies.start(stage, "Lifeline", engines, core=core), stage.directory / "stacks"
-        flags = f"record --nonblocking --function -f raw -r 500 -d {SECONDS} -p {proxy.child.pid}".split()
+        flags = (
+            f"record --nonblocking --function -f raw -r 500 -d {SECONDS} -p {proxy.workers[0].pid}".split()
+        )
         spy = stage.spawn(["py-spy", *flags, "-o", str(stacks)])
         await wrk.run(stage, proxy.url, seconds=SECONDS, **load)
         assert await spy.await_exit() == 0, spy.output
