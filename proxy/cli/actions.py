@@ -1,6 +1,6 @@
 """The commands that change something: each asks the admin API, and then watches it happen."""
 
-from proxy.cli.admin_client import AdminClient, BrokenConnectionError
+from proxy.cli.admin_client import AdminClient, NoAnswerError
 from proxy.cli.output import CommandError, Exit, Json, print_line
 from proxy.cli.status import describe_state
 from proxy.cli.waiting import Wait, seconds
@@ -56,7 +56,7 @@ def upgrade(client: AdminClient, wait: Wait) -> None:
             wait.sleep(begun["detail"], "starting")
             try:
                 latest = client.get("status")["last_upgrade"]
-            except BrokenConnectionError:  # The old control process has left under this request.
+            except NoAnswerError:  # The old control has left, or the new one is not ready.
                 continue
             if latest is None or latest["id"] != begun["id"]:
                 raise CommandError(

@@ -18,7 +18,7 @@ class _MissingError(CommandError):
     pass
 
 
-class BrokenConnectionError(CommandError):
+class NoAnswerError(CommandError):
     pass
 
 
@@ -77,8 +77,10 @@ class AdminClient:
                     raise _refusal(response)
                 yield response
         except (OSError, HTTPException, ValueError) as error:
-            is_broken = isinstance(error, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError)
-            failure = BrokenConnectionError if is_broken else CommandError
+            is_lost = isinstance(
+                error, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError | TimeoutError
+            )
+            failure = NoAnswerError if is_lost else CommandError
             raise failure(f"cannot ask {self.url}: {self._explain(error)}", Exit.UNREACHED) from None
 
     def _explain(self, error: Exception) -> str:

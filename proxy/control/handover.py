@@ -18,15 +18,16 @@ from proxy.control.counts import Counts
 from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
 from proxy.control.fleet.columns import Columns
 from proxy.control.fleet.reconciler import Reconciler
-from proxy.control.fleet.replicas import Replica, Replicas
+from proxy.control.fleet.replicas import Replicas
 from proxy.control.incidents.recorder import IncidentRecorder
 from proxy.control.supervise.drivers.process import ProcessDriver, RunningEngine
+from proxy.control.supervise.supervisor import Supervision
 from proxy.diagnose.incident import Incident
 from proxy.link.link import Link
 from proxy.link.member import Member
 from proxy.link.messages import Listed
 from proxy.link.quarantine import Entry as QuarantineEntry
-from proxy.policy.evidence import Observations
+from proxy.policy.evidence import NEVER, Observations
 from proxy.policy.reconcile import Entry
 from proxy.policy.restart import Fallbacks
 from proxy.policy.snapshot import Snapshot
@@ -37,12 +38,24 @@ SAVE_SPACING = 0.02
 SAVE_EVERY = 2.0  # For what changes with no new snapshot, such as the count of a quarantine's refusals.
 
 
-class _Child(Struct):
-    name: str  # That of its entry.
+class SavedEntry(Struct):
+    """The settings that a replica runs with."""
+
+    name: str
     settings: str  # As JSON.
+    address: str | None  # One of those behind a DNS name.
     place: int  # What `{replica}` stands for.
-    engine: RunningEngine | None
-    started_at: float | None
+
+    @classmethod
+    def of(cls, entry: Entry, place: int, key: str | None) -> "SavedEntry":
+        """`key` takes the place of its key file, which may not be among those that the next control reads."""
+        fields = entry.engine.model_dump(exclude_unset=True, exclude={"api_key_file"}) | {"api_key": key}
+        address = fields.pop("url") if entry.engine.dns else None
+        return cls(entry.name, json.dumps(fields, default=_as_text), address, place)
+
+    def read(self) -> Entry:
+        engine = BackendSettings.model_validate(json.loads(self.settings))
+        return Entry(self.name, engine.model_copy(update={"url": self.address}) if self.address else engine)
 
 
 class _Backend(Struct):
@@ -55,10 +68,14 @@ class _Backend(Struct):
     fallbacks: Fallbacks
     has_left: bool
     is_cause_open: bool
-    child: _Child | None
+    logged_at: float
+    entry: SavedEntry | None  # None unless `backends` lists it.
+    supervision: Supervision | None
+    engine: RunningEngine | None
 
 
 class _State(Struct):
+    generation: int
     has_keys: bool
     paused_since: datetime | None
     columns: Columns
@@ -98,9 +115,9 @@ class Handover:
         if (state := saved.load(self._root, "state", _State)) is None:
             return
         live = self._member.live
-        if state.has_keys and not (
-            live.credentials.clients or "keys" in live.settings.access.model_fields_set
-        ):
+        # The control that returns after a failed upgrade has to start, whatever the newer settings had.
+        needs_keys = state.has_keys and state.generation < self._root.generation
+        if needs_keys and not (live.credentials.clients or "keys" in live.settings.access.model_fields_set):
             # A file that was cut short must not open the API to everyone.
             raise ConfigError("access.keys is gone. To serve without keys, write `keys: []`")
         entries = saved.load(self._root, "quarantine", list[QuarantineEntry]) or []
@@ -127,6 +144,7 @@ class Handover:
         known, present = self._fleet.known, set(self._fleet.backends)
         self._is_due, self._saved = False, {column: self._essentials(each) for column, each in known.items()}
         state = _State(
+            self._root.generation,
             bool(self._member.live.credentials.clients),
             self._replicas.paused_since,
             self._fleet.columns,
@@ -141,6 +159,10 @@ class Handover:
 
     def _describe(self, backend: ManagedBackend, *, has_left: bool) -> _Backend:
         replica, evidence = self._replicas.of(backend), backend.evidence
+        driver = replica and replica.supervisor and replica.supervisor.driver
+        entry = None
+        if replica and replica.index is not None:
+            entry = SavedEntry.of(replica.entry, replica.index, replica.given_key)
         return _Backend(
             backend.column,
             backend.traffic.run,
@@ -151,7 +173,10 @@ class Handover:
             backend.fallbacks,
             has_left,
             bool(replica and replica.incidents.is_cause_open),
-            _describe_child(replica) if replica else None,
+            replica.incidents.logged_at if replica else NEVER,
+            entry,
+            replica.supervision if replica else None,
+            driver.save() if isinstance(driver, ProcessDriver) else None,
         )
 
     def _restore_backend(self, was: _Backend, incident: Incident | None) -> None:
@@ -163,13 +188,13 @@ class Handover:
         if was.has_left:
             self._fleet.remove(backend)
             return
+        self._incidents.track(backend).carry_on_log(was.logged_at)
         if incident and incident.recovery_seconds is None:
             self._incidents.track(backend).carry_on(incident, is_cause_open=was.is_cause_open)
-        if child := was.child:
-            entry = Entry(child.name, BackendSettings.model_validate(json.loads(child.settings)))
-            self._replicas.adopt(backend, entry, child.place, child.engine, child.started_at)
+        if was.entry:
+            self._replicas.adopt(backend, was.entry.read(), was.entry.place, was.supervision, was.engine)
         else:
-            self._replicas.expect_claim(backend)
+            self._replicas.expect_claim(backend, was.supervision)
 
     def _on_edit(self, backend: ManagedBackend) -> None:
         if self._essentials(backend) != self._saved.get(backend.column):
@@ -178,23 +203,11 @@ class Handover:
     def _essentials(self, backend: ManagedBackend) -> object:
         replica = self._replicas.of(backend)
         pid = replica and replica.supervisor and replica.supervisor.driver.pid
-        return backend.snapshot, backend.traffic.run, backend.fallbacks, pid
+        return backend.snapshot, backend.traffic.run, backend.fallbacks, pid, replica and replica.supervision
 
     def _ask_for_save(self) -> None:
         self._is_due = True
         self._changed.fire()
-
-
-def _describe_child(replica: Replica) -> _Child | None:
-    supervisor = replica.supervisor
-    if not (supervisor and isinstance(supervisor.driver, ProcessDriver)):
-        return None
-    # Its key file may not be among those that the next control reads.
-    settings = replica.entry.engine.model_dump(exclude_unset=True, exclude={"api_key_file"})
-    text = json.dumps(settings | {"api_key": replica.given_key}, default=_as_text)
-    return _Child(
-        replica.entry.name, text, replica.index or 0, supervisor.driver.save(), supervisor.started_at
-    )
 
 
 def _as_text(value: Any) -> str:

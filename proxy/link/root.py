@@ -1,6 +1,7 @@
 """The top process as its children know it. `proxy.root.top` is the other end."""
 
 import os
+import select
 import socket
 from enum import StrEnum
 
@@ -8,6 +9,7 @@ from proxy.link import packets
 from proxy.link.packets import Packet
 
 LONGEST_FAILURE = 4000
+SEND_TIMEOUT = 1.0
 
 
 class Order(StrEnum):
@@ -43,13 +45,13 @@ class Root:
         return packets.receive(self.channel) or os._exit(1)
 
     def tell(self, **packet: object) -> None:
-        packets.send(self.channel, packet)
+        self._send(packet)
 
     def explain_failure(self, reason: str) -> None:
         self.tell(failure=reason[:LONGEST_FAILURE])
 
     def keep(self, name: str, descriptor: int) -> None:
-        packets.send(self.channel, {"keep": name}, [descriptor])
+        self._send({"keep": name}, descriptor)
 
     def take(self, name: str) -> int | None:
         return self._given.pop(name, None)
@@ -66,3 +68,11 @@ class Root:
             name, descriptor = self._given.popitem()
             os.close(descriptor)
             self.forget(name)
+
+    def _send(self, packet: Packet, *descriptors: int) -> None:
+        """The channel holds under 300 packets, and a large fleet sends more than that in one go."""
+        if not packets.send(self.channel, packet, descriptors):
+            room = select.poll()
+            room.register(self.channel, select.POLLOUT)
+            room.poll(1000 * SEND_TIMEOUT)
+            packets.send(self.channel, packet, descriptors)

@@ -7,6 +7,7 @@ from time import monotonic
 
 import pytest
 
+from proxy.diagnose.catalogue import load_catalogue
 from proxy.diagnose.incident import MAX_BYTES
 from proxy.link.incidents import Encounter, Fate, Result
 from proxy.link.traffic import OUTPUT_AT
@@ -120,6 +121,18 @@ async def test_an_error_that_the_engine_long_outlived_is_not_the_cause(scene):
     count_traffic(scene.backend).traffic.cells[OUTPUT_AT] = monotonic() + 600
     scene.move("dead")
     assert (await scene.saved())[0]["cause"] == "unknown"
+
+
+@pytest.mark.parametrize(("last_error", "cause"), [("", "unknown"), (ILLEGAL, "illegal_memory_access")])
+async def test_an_error_is_no_newer_for_being_read_again_by_the_next_control(scene, last_error, cause):
+    crowded = "zmq.error.ZMQError: Too many open files"
+    scene.backend.set_diagnosis(load_catalogue().diagnose("fd_exhaustion", was_serving=True, evidence=()))
+    scene.tracker.carry_on_log(monotonic() - 600)
+    scene.log = lambda *lines: [*map(scene.tracker.saw_old_line, lines)]
+    scene.crash(last_error or crowded)  # The last control may have died before it had saved that one.
+    count_traffic(scene.backend).traffic.cells[OUTPUT_AT] = monotonic()
+    scene.move("dead")
+    assert (await scene.saved())[0]["cause"] == cause
 
 
 async def test_a_request_counts_once_for_the_death_that_it_met_whenever_it_ends(scene):

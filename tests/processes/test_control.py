@@ -104,6 +104,27 @@ async def test_an_incident_that_is_open_is_closed_by_the_next_control(stage):
     assert len(await proxy.logs("incident")) == 1
 
 
+async def test_a_back_off_goes_on_and_the_engine_keeps_its_temporary_cache(stage):
+    (caches := stage.directory / "caches").touch()
+    backends = [{"name": "gpu", "command": ["sh", "-c", f"echo $TRITON_CACHE_DIR >> {caches}", "{port}"]}]
+    slow, unusable = {"backoff": 600, "max_backoff": 600}, str(caches / "state")
+    proxy = await stage.lifeline("serve", backends=backends, restart=slow, state_dir=unusable, ready=False)
+    await proxy.await_state("restarting")
+    await eventually(lambda: not proxy.control.children())
+    await Operator(proxy).post("/resume")
+
+    await kill_control(proxy)
+
+    assert await proxy.history("gpu") == ["dead", "restarting"]
+    await Operator(proxy).post("/backends/gpu/reset")
+    await proxy.logged("backend restarting", 2)
+    first, second = caches.read_text().split()
+    assert first == second
+    proxy.process.terminate()
+    await proxy.await_exit()
+    assert not os.path.exists(first)  # noqa: ASYNC240, PTH110
+
+
 async def test_new_processes_have_the_settings_in_force_although_the_file_is_broken(stage):
     proxy = await stage.serve(await stage.simulator())
     await proxy.reconfigure(routing={"aliases": {"small": "simulated"}})

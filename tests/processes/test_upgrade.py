@@ -157,6 +157,18 @@ async def test_an_upgrade_neither_moves_a_port_nor_drops_the_keys(installed):
         assert response.status == 401
 
 
+async def test_the_old_control_returns_although_the_failed_upgrade_had_brought_keys(installed):
+    proxy = await installed.start()
+    installed.edit("worker/process.py", "await _WorkerProcess", "1 / 0, _WorkerProcess")
+    installed.edit("config/settings.py", "    routing: Routing", "    novelty: int = 0\n    routing: Routing")
+    assert "novelty" in (await proxy.reconfigure(novelty=1, access={"keys": [{"key": "new-key"}]}))["reason"]
+
+    proxy.process.send_signal(signal.SIGUSR2)
+
+    [failure] = await proxy.logged("upgrade failed; the old version goes on")
+    assert "ZeroDivisionError" in failure["reason"]
+
+
 async def test_no_process_imports_anything_once_it_has_been_forked(stage):
     """An install replaces the files under it."""
     engine = through_stand_in([*SIMULATE, "--token-delay", "0.002"], 0.1)

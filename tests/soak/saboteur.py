@@ -12,11 +12,11 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import psutil
+from proxy.root.runner import serve
 
 from proxy.config import load_settings
 from proxy.link.lease import Lease
 from proxy.link.quarantine import Entry
-from proxy.root.runner import serve
 from tests.soak.footprint import MIB
 
 LEAK, MISBEHAVE = signal.SIGUSR1, signal.SIGUSR2

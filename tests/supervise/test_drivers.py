@@ -12,6 +12,7 @@ from proxy.control.supervise.drivers.base import DriverError, Order
 from proxy.control.supervise.drivers.command import CommandDriver
 from proxy.control.supervise.drivers.docker import DockerDriver
 from tests.admin.client import Operator
+from tests.harness.local_store import LocalStore
 from tests.harness.waiting import eventually
 from tests.supervise.mock_docker import mock_docker
 from tests.supervise.support import QUICK, chat, living
@@ -48,7 +49,7 @@ async def hook(aiohttp_server):
 
 async def test_a_repeated_or_stale_order_does_nothing(tmp_path):
     record = tmp_path / "record"
-    driver = CommandDriver(["sh", "-c", f"echo {{backend}} {{cause}} >> {record}"], 30)
+    driver = CommandDriver(["sh", "-c", f"echo {{backend}} {{cause}} >> {record}"], 30, LocalStore(), "pipe")
     order = order_for(driver)
     assert await asyncio.gather(driver.restart(order), driver.restart(order)) == [True, False]
     order = order_for(driver)
@@ -60,14 +61,17 @@ async def test_a_repeated_or_stale_order_does_nothing(tmp_path):
 
 async def test_a_failed_command_is_quoted_without_its_secrets():
     program = 'echo "denied: $0 at https://host/hush" >&2; exit 5'
-    driver = CommandDriver(["sh", "-c", program, "token=hush"], 30)
+    driver = CommandDriver(["sh", "-c", program, "token=hush"], 30, LocalStore(), "pipe")
     with pytest.raises(DriverError, match=r"exited with code 5: denied: \[removed\] at \[removed\]$"):
         await driver.restart(order_for(driver))
     await driver.close(0)
 
 
 async def test_a_command_that_does_not_end_is_killed():
-    driver, others = CommandDriver(["sleep", "600"], 0.1), set(psutil.Process().children())
+    driver, others = (
+        CommandDriver(["sleep", "600"], 0.1, LocalStore(), "pipe"),
+        set(psutil.Process().children()),
+    )
     with pytest.raises(DriverError, match="did not end"):
         await driver.restart(order_for(driver))
     await eventually(lambda: not living(set(psutil.Process().children()) - others))

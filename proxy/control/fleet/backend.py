@@ -72,6 +72,10 @@ class ManagedBackend(Backend):
         """Only meaningful while it is down."""
         return monotonic() < self.spared_until
 
+    @property
+    def spared(self) -> tuple[float, float]:
+        return self._spared_since, self.spared_until
+
     # Its state.
 
     def subscribe(self, listener: Callable[[Change], None]) -> None:
@@ -273,9 +277,11 @@ class ManagedBackend(Backend):
         The stop may not have been noticed yet, so this also covers a death with no sign of life before it.
         """
         if not self.supervised:
-            self._spared_since = monotonic()
-            self.spared_until = self._spared_since + seconds
+            self.set_spared(monotonic(), monotonic() + seconds)
             self.request_probes(canary=False)
+
+    def set_spared(self, since: float, until: float) -> None:
+        self._spared_since, self.spared_until = since, until
 
     def stop_sparing(self) -> None:
         self.spared_until = NEVER

@@ -22,7 +22,7 @@ from proxy.control.supervise.factory import log_source, remote_driver
 from proxy.control.supervise.output import EngineOutput
 from proxy.control.supervise.permits import KillPermits
 from proxy.control.supervise.sources.base import Source, keep_following
-from proxy.control.supervise.supervisor import Supervisor
+from proxy.control.supervise.supervisor import Supervision, Supervisor
 from proxy.engine.client import EngineClient
 from proxy.engine.command_line import CommandLine
 from proxy.link.backend import Backend, Drain
@@ -52,7 +52,20 @@ class Replica:
     given_key: str | None = None  # By Lifeline's settings.
     command_key: str | None = None  # As of the engine's start, which is when vLLM reads its file.
     is_launched: bool = False
+    is_claimed: bool = True  # See `expect_claim`.
+    inherited: Supervision | None = None  # An earlier control's, until it has a supervisor.
     has_left: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def awaits_claim(self) -> bool:
+        return not (self.is_claimed or self.backend.is_leaving)
+
+    @property
+    def supervision(self) -> Supervision | None:
+        """For the next control."""
+        if self.supervisor:
+            return self.supervisor.save()
+        return None if self.is_claimed else self.inherited
 
     def follow(self, source: Source) -> None:
         """Call it before the next `await` after `Replicas.add`."""
@@ -76,7 +89,6 @@ class Replicas:
     def __post_init__(self) -> None:
         self.paused_since: datetime | None = None  # Of automatic restarts.
         self._replicas: dict[Backend, Replica] = {}
-        self._unclaimed: dict[str, ManagedBackend] = {}  # By name: see `expect_claim`.
         self._adopted: list[Replica] = []
         self._tasks: asyncio.TaskGroup | None = None
 
@@ -96,11 +108,13 @@ class Replicas:
     def add(self, entry: Entry, index: int | None = None, **facts: Any) -> Replica:
         """`facts` are further fields of its backend's first snapshot."""
         name, engine = entry.name, entry.engine
-        backend = self._unclaimed.pop(name, None)
-        if backend and (engine.command or backend.identity != facts.get("identity", engine.url)):
-            self._fleet.remove(backend)
-            backend = None
-        if backend is None:
+        replica = self.find(name)
+        identity = facts.get("identity", engine.url)
+        if replica and replica.awaits_claim and index is None and replica.backend.identity == identity:
+            replica.is_claimed = True
+            replica.backend.set_driven(False)  # Until it is given a driver again.
+            replica.backend.pause_restarts(False)
+        else:
             self._free_name(name)
             backend = self._fleet.add(
                 name,
@@ -110,56 +124,72 @@ class Replicas:
                 server_name=engine.dns and urlsplit(engine.dns).hostname,
                 **facts,
             )
-        return self._add_around(backend, entry, index)
+            replica = self._join(backend, entry, index)
+        self._equip(replica, engine)
+        return replica
 
     def adopt(
         self,
         backend: ManagedBackend,
         entry: Entry,
         index: int,
+        supervision: Supervision | None,
         engine: RunningEngine | None,
-        started_at: float | None,
     ) -> None:
-        """A child of an earlier control's. `engine` is None if it had no process."""
-        replica = self._add_around(backend, entry, index)
-        assert replica.supervisor is not None
-        assert isinstance(replica.supervisor.driver, ProcessDriver)
-        if engine is None:
-            replica.is_launched = backend.state in DOWN  # Its supervisor then goes on with the restart.
-        else:
+        """One that an earlier control's settings listed. Any difference from ours then counts as a reload."""
+        replica = self._join(backend, entry, index)
+        replica.inherited = supervision
+        self._equip(replica, entry.engine)
+        if not (replica.supervisor and isinstance(driver := replica.supervisor.driver, ProcessDriver)):
+            return
+        if engine:
+            driver.adopt(engine)
+        if driver.pid:
             replica.predecessors.clear()
-            replica.supervisor.driver.adopt(engine)
-            replica.supervisor.carry_on_start(started_at)
             self._adopted.append(replica)
+        else:
+            replica.is_launched = backend.state in DOWN  # Its supervisor then goes on with the restart.
 
-    def expect_claim(self, backend: ManagedBackend) -> None:
-        """Any other backend of an earlier control's. It serves on, until `add` names it or it is dropped."""
+    def expect_claim(self, backend: ManagedBackend, supervision: Supervision | None) -> None:
+        """An earlier control's pod, or its sidecar's engine. It serves and is probed until `add` names it."""
         backend.use_tls(self._live.credentials.backend_tls)
-        self._unclaimed[backend.name] = backend
+        replica = self._join(
+            backend, Entry(backend.name, BackendSettings.model_construct(url=backend.url)), None
+        )
+        replica.is_claimed, replica.inherited = False, supervision
 
     def drop_unclaimed(self) -> None:
         """Call it once every backend that is to be has been added."""
-        while self._unclaimed:
-            self._fleet.remove(self._unclaimed.popitem()[1])
+        for replica in self:
+            if replica.awaits_claim:
+                replica.dismiss(self._live.settings.routing.drain_timeout)
 
-    def _add_around(self, backend: ManagedBackend, entry: Entry, index: int | None) -> Replica:
-        name, engine, settings = entry.name, entry.engine, self._live.settings
-        incidents, log = self._incidents.track(backend), self._logs.log.bind(backend=name)
+    def _join(self, backend: ManagedBackend, entry: Entry, index: int | None) -> Replica:
+        incidents, log = self._incidents.track(backend), self._logs.log.bind(backend=entry.name)
         output = EngineOutput(backend, incidents.saw_line)
+        is_child = bool(entry.engine.command)
         predecessors = [
-            each for each in self if engine.command and each.backend.supervised and each.backend.is_leaving
+            each for each in self if is_child and each.backend.supervised and each.backend.is_leaving
         ]
         replica = self._replicas[backend] = Replica(
             backend, entry, index, incidents, output, log, predecessors
         )
+        if self._tasks is not None:
+            self._tasks.create_task(self._keep(replica))
+        return replica
+
+    def _equip(self, replica: Replica, engine: BackendSettings) -> None:
+        name, index, settings = replica.entry.name, replica.index, self._live.settings
+        backend, incidents, log = replica.backend, replica.incidents, replica.log
         self.configure(replica, engine)
         if engine.driver:
-            self.supervise(replica, remote_driver(engine.driver, settings, log))
+            self.supervise(replica, remote_driver(engine.driver, settings, log, self._store, backend.column))
         elif engine.command:
             self._learn_keys(
                 replica, CommandLine(engine.command, engine.env, engine.cwd).api_keys(os.environ)
             )
-            output = EngineOutput(backend, incidents.saw_line, partial(self._logs.show_engine_output, name))
+            show = partial(self._logs.show_engine_output, name)
+            output = EngineOutput(backend, incidents.saw_line, show, incidents.saw_old_line)
             on_keys = partial(self._learn_keys, replica)
             self.supervise(
                 replica,
@@ -169,9 +199,6 @@ class Replicas:
             )
         if engine.log_source:
             replica.follow(log_source(engine.log_source, settings, replica.output.take))
-        if self._tasks is not None:
-            self._tasks.create_task(self._keep(replica))
-        return replica
 
     def supervise(self, replica: Replica, driver: Driver) -> None:
         """Call it before the next `await` after `add`."""
@@ -180,6 +207,8 @@ class Replicas:
             backend, driver, self._permits, replica.incidents, restart, replica.log
         )
         backend.pause_restarts(self.paused_since is not None)
+        if replica.inherited:
+            replica.supervisor.carry_on(replica.inherited)
 
     def configure(self, replica: Replica, engine: BackendSettings) -> None:
         """Applies what can change under a running engine."""
@@ -197,7 +226,7 @@ class Replicas:
     def apply_new_settings(self) -> None:
         """To pods and a sidecar's engine. The reconciler sees to the others."""
         for replica in self:
-            if replica.index is None:
+            if replica.index is None and replica.is_claimed:
                 self.configure(replica, replica.entry.engine)
 
     def pause_restarts(self, since: datetime | None) -> None:
@@ -263,11 +292,16 @@ class Replicas:
 
     async def _run_jobs(self, replica: Replica) -> None:
         backend, launch_errors = replica.backend, []
+        monitor = Monitor(backend, self._fleet, self._client, self._live.settings.health, replica.log)
+        if not replica.is_claimed:
+            async with asyncio.TaskGroup() as group:
+                probing = group.create_task(keep_running(monitor.run))
+                await backend.changed.until(lambda: replica.is_claimed or backend.is_leaving, None)
+                probing.cancel()
         try:
             await self._launch(replica)
         except DriverError as error:
             launch_errors.append(error)
-        monitor = Monitor(backend, self._fleet, self._client, self._live.settings.health, replica.log)
         jobs: list[Callable[[], Awaitable[None]]] = [monitor.run]
         if supervisor := replica.supervisor:  # Only its first run is told of the failed launch.
             jobs.append(lambda: supervisor.run(launch_errors.pop() if launch_errors else None))

@@ -1,6 +1,7 @@
 """Follows one backend's runs, opens an incident when one ends, and settles its cause."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -9,7 +10,7 @@ from time import monotonic
 from proxy.apis.hop import Report
 from proxy.control.fleet.backend import ManagedBackend
 from proxy.control.incidents.archive import Archive
-from proxy.control.incidents.engine_run import EngineRun
+from proxy.control.incidents.engine_run import OUTLIVED_AFTER, EngineRun
 from proxy.control.incidents.recent import RecentIncidents
 from proxy.control.incidents.stacks import dump_stacks, find_py_spy
 from proxy.diagnose.catalogue import Catalogue
@@ -38,6 +39,8 @@ class IncidentTracker:
 
     def __post_init__(self) -> None:
         self.recent = RecentIncidents(self._backend, self._archive.put)
+        self.logged_at = NEVER  # When the log last showed an error.
+        self._earlier_errors: dict[str, float] = {}  # That time under an earlier control, by cause.
         self._run = EngineRun(self._catalogue)
         self._incident: Incident | None = None  # Set once this run has ended.
         self._settling: asyncio.TimerHandle | None = None  # Set while its cause may still change.
@@ -63,12 +66,27 @@ class IncidentTracker:
                 self._backend.set_diagnosis(None)  # The log is read again.
                 self._settle_later()
 
+    def carry_on_log(self, logged_at: float) -> None:
+        """Its lines are read again, and an old error must not pass for the cause of the next death."""
+        self.logged_at = logged_at
+        if found := self._backend.diagnosis:
+            self._earlier_errors = {found.cause: logged_at}
+
+    def saw_old_line(self, line: str) -> None:
+        """One that an earlier control has read."""
+        self.saw_line(line)
+        if found := self._run.logged:
+            self.logged_at = self._earlier_errors.get(found.cause, self.logged_at)
+
     def saw_line(self, line: str) -> None:
         """Of the engine's log, from any source. It keeps `backend.diagnosis` current."""
         # Whatever follows a kill is its effect, and would be mistaken for the cause.
         is_too_late = self._is_stopping or (self._incident and self._settling is None)
         with contained():
+            before = self._run.logged
             if not is_too_late and self._run.feed(line):
+                if self._run.logged != before:
+                    self.logged_at = self._run.line_at
                 self._review()
         self._pass_on_line(line)
 
@@ -179,8 +197,8 @@ class IncidentTracker:
             trouble_since = min(trouble_since, seen.healthy_at)
         self.recent.open(self._incident, trouble_since, down_since)
         self._settle_later()
-        if change.is_death:
-            self._run.drop_outlived(change.evidence.progress_at)
+        if change.is_death and change.evidence.progress_at - self.logged_at > OUTLIVED_AFTER:
+            self._run.drop_outlived(math.inf)  # It knows only when it read the error.
         backend.set_incident(self._incident.id)
         backend.set_diagnosis(None)
         self._review()

@@ -13,11 +13,14 @@ from proxy.control.supervise.sources.base import Source
 from proxy.control.supervise.sources.command import CommandSource
 from proxy.control.supervise.sources.docker import DockerSource
 from proxy.control.supervise.sources.file import FileSource
+from proxy.runtime.descriptor_store import DescriptorStore
 
 
-def remote_driver(driver: DriverSettings, settings: Settings, log: FilteringBoundLogger) -> Driver:
+def remote_driver(
+    driver: DriverSettings, settings: Settings, log: FilteringBoundLogger, store: DescriptorStore, column: int
+) -> Driver:
     if driver.command:
-        return CommandDriver(driver.command, driver.timeout)
+        return CommandDriver(driver.command, driver.timeout, store, f"command-{column}")
     if driver.docker:
         api = DockerApi(settings.docker.socket)
         return DockerDriver(api, driver.docker, settings.restart.stop_timeout, driver.timeout, log)

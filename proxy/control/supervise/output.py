@@ -108,15 +108,18 @@ async def open_pipe(on_line: OnLine) -> tuple[int, asyncio.ReadTransport, LineRe
     """The caller closes the writing end, which comes first."""
     # uvloop's own pipes are sockets, on which a child could not open /dev/stdout.
     reading, writing = os.pipe()
-    loop = asyncio.get_running_loop()
-    # uvloop closes the descriptor and then the file. In between, a thread may have been given that number.
-    file = os.fdopen(reading, "rb", buffering=0, closefd=isinstance(loop, asyncio.BaseEventLoop))
     try:
-        pipe, reader = await loop.connect_read_pipe(lambda: LineReader(on_line), file)
+        return writing, *await read_pipe(reading, on_line)
     except BaseException:
         os.close(writing)
         raise
-    return writing, pipe, reader
+
+
+async def read_pipe(reading: int, on_line: OnLine) -> tuple[asyncio.ReadTransport, LineReader]:
+    loop = asyncio.get_running_loop()
+    # uvloop closes the descriptor and then the file. In between, a thread may have been given that number.
+    file = os.fdopen(reading, "rb", buffering=0, closefd=isinstance(loop, asyncio.BaseEventLoop))
+    return await loop.connect_read_pipe(lambda: LineReader(on_line), file)
 
 
 class PacedLines:
@@ -157,9 +160,15 @@ class PacedLines:
 class EngineOutput:
     """Where the lines of one backend go, whatever their source."""
 
-    def __init__(self, backend: ManagedBackend, read: OnLine, show: OnLine | None = None) -> None:
+    def __init__(
+        self,
+        backend: ManagedBackend,
+        read: OnLine,
+        show: OnLine | None = None,
+        read_old: OnLine | None = None,
+    ) -> None:
         self._backend = backend
-        self._read = read
+        self._read, self._read_old = read, read_old or read
         self._shown = PacedLines(show) if show else None
         self._last_line, self._last_at = "", 0.0
 
@@ -167,24 +176,25 @@ class EngineOutput:
         if _is_probe(line):
             return
         self._backend.evidence.record_log_line(now := monotonic())
-        self._read_if_new(line, now)
+        if self._is_news(line, now):
+            self._read(line)
         if self._shown:
             self._shown.add(line)
 
     def take_old(self, line: str) -> None:
         """One that an earlier control process has shown. It is no sign of life, but may explain a death."""
-        if not _is_probe(line):
-            self._read_if_new(line, monotonic())
+        if not _is_probe(line) and self._is_news(line, monotonic()):
+            self._read_old(line)
 
     def flush(self) -> None:
         if self._shown:
             self._shown.flush()
 
-    def _read_if_new(self, line: str, now: float) -> None:
+    def _is_news(self, line: str, now: float) -> bool:
         # A loop that prints one line for ever has nothing new to say.
-        if line != self._last_line or now - self._last_at > _TURN:
+        if is_news := line != self._last_line or now - self._last_at > _TURN:
             self._last_line, self._last_at = line, now
-            self._read(line)
+        return is_news
 
 
 def _is_probe(line: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any
 
+from msgspec import Struct
 from structlog.typing import FilteringBoundLogger
 
 from proxy.config import RestartSettings
@@ -38,6 +39,20 @@ _NOT_REPLACED = "the driver took the order, but the old engine still answered af
 UntilGone = Callable[[], Coroutine[Any, Any, None]]
 
 
+class Supervision(Struct):
+    """What the next control needs to go on. Later versions read it, so new fields get defaults."""
+
+    incarnation: str
+    run: tuple[str, ...]  # See `Driver.run`.
+    order: Order | None
+    is_ordered: bool
+    is_condemned: bool
+    spared: tuple[float, float]  # From and until.
+    history: History
+    started_at: float | None
+    next_start_at: float | None
+
+
 class Supervisor:
     def __init__(
         self,
@@ -62,6 +77,7 @@ class Supervisor:
         self._history = History()
         self._served_at: float | None = None  # None until the present run has served.
         self._has_exited = self._is_ordered = False
+        self._order: Order | None = None  # The latest that was to be carried out.
         self._until_gone: UntilGone | None = None
         self._returned_at = NEVER
         if backend.serving_since > NEVER:  # Under an earlier control.
@@ -76,15 +92,34 @@ class Supervisor:
         if self._backend.supervised and self._backend.state is State.STARTING:
             self.started_at = self.started_at or monotonic()
 
-    def carry_on_start(self, started_at: float | None) -> None:
-        """One that an earlier control has made."""
-        self.started_at = started_at
+    def save(self) -> Supervision:
+        return Supervision(
+            self.driver.incarnation,
+            self.driver.run,
+            self._order,
+            self._is_ordered,
+            self._backend.is_condemned,
+            self._backend.spared,
+            self._history,
+            self.started_at,
+            self.next_start_at,
+        )
+
+    def carry_on(self, was: Supervision) -> None:
+        """From an earlier control, whose orders still name the run that it judged."""
+        self.driver.carry_on(was.incarnation, was.run)
+        self._backend.set_condemned(was.is_condemned)
+        self._backend.set_spared(*was.spared)
+        self._order, self._is_ordered, self._history = was.order, was.is_ordered, was.history
+        self.started_at, self.next_start_at = was.started_at, was.next_start_at
 
     async def run(self, launch_error: DriverError | None = None) -> None:
         """Keeps the launched engine running, until cancelled. A launch that failed is tried again."""
         self.is_running = True
         if launch_error is not None:
             await self._launch_again(launch_error)
+        if self._order and self._backend.state in (State.RESTARTING, State.FAILED):
+            await self._finish(self._order)
         while True:
             self._has_exited = False
             async with asyncio.TaskGroup() as group:
@@ -179,6 +214,7 @@ class Supervisor:
         return order.incarnation == self.driver.incarnation
 
     async def _replace(self, order: Order) -> None:
+        self._order = order
         backend, served_at, self._served_at = self._backend, self._served_at, None
         diagnosis, must_generate = backend.diagnosis, backend.evidence.observed.must_generate
         if backend.state is not State.DEAD:  # An operator has ordered it.
@@ -193,6 +229,15 @@ class Supervisor:
                 self._revise_fallbacks(order)
             await self._stop_and_back_off(order, explain_failure(self._history, order.reason, diagnosis))
         await self._carry_out(order, must_generate=must_generate)
+
+    async def _finish(self, order: Order) -> None:
+        """A restart that an earlier control has begun. A stale order does nothing."""
+        await self.driver.stop_old_engine(order)
+        delay = (self.next_start_at or 0) - monotonic()
+        await self._backend.changed.until(lambda: self._needs_no_wait(order), delay)
+        if not self._backend.supervised:  # It may have been drained since, and its permit is gone.
+            await self._await_turn(order)
+        await self._carry_out(order, must_generate=self._backend.evidence.observed.must_generate)
 
     def _revise_fallbacks(self, order: Order) -> None:
         fallbacks, changes = revise_fallbacks(

@@ -43,6 +43,11 @@ class Driver(ABC):
         return None
 
     @property
+    def run(self) -> tuple[str, ...]:
+        """The container that `incarnation` stands for, if the driver can tell one from the next."""
+        return ()
+
+    @property
     def objection(self) -> str | None:
         """Why a dead engine must be left alone for now. `Fleet.changed` fires when that may have changed."""
         return self.prohibition
@@ -76,6 +81,10 @@ class Driver(ABC):
             restarted = await self._restart(order)
             self.renew()
             return restarted
+
+    def carry_on(self, incarnation: str, run: tuple[str, ...]) -> None:
+        """As an earlier control had them."""
+        self.incarnation = incarnation
 
     def renew(self) -> None:
         """The engine was replaced or has recovered, so every order given so far is stale."""

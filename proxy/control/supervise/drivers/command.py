@@ -7,21 +7,32 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from proxy.control.supervise.drivers.base import Driver, DriverError, Order
-from proxy.control.supervise.output import LastLine, LineReader, open_pipe
+from proxy.control.supervise.output import LastLine, LineReader, open_pipe, read_pipe
 from proxy.control.supervise.process import LAST_OUTPUT_TIMEOUT, describe_exit
 from proxy.engine.command_line import CommandLine
+from proxy.runtime.descriptor_store import DescriptorStore
 
 
 class CommandDriver(Driver):
     name = "command"
 
-    def __init__(self, argv: Sequence[str], timeout: float) -> None:
+    def __init__(self, argv: Sequence[str], timeout: float, store: DescriptorStore, name: str) -> None:
+        """The store has the last command's pipe under that name, so that it outlasts this control."""
         super().__init__()
         self.lingers = self._timeout = timeout
         self._command = CommandLine(argv, {})
         self._pipe: asyncio.ReadTransport | None = None
+        self._store, self._name = store, name
+        self._earlier_pipe = store.take(name)
+
+    async def launch(self) -> None:
+        earlier, self._earlier_pipe = self._earlier_pipe, None
+        if earlier is not None:
+            self._pipe, _ = await read_pipe(earlier, lambda _: None)
 
     async def close(self, timeout: float) -> None:
+        self._store.forget(self._name)
+        await self.launch()  # It may leave before its launch.
         if self._pipe is not None:
             self._pipe.close()
 
@@ -57,6 +68,7 @@ class CommandDriver(Driver):
         await self.close(0)
         writing, self._pipe, reader = await open_pipe(last_line.take)
         try:
+            self._store.keep(self._name, self._pipe.get_extra_info("pipe").fileno())
             process = await asyncio.create_subprocess_exec(
                 *argv,
                 env={**os.environ, **env},

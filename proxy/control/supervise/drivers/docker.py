@@ -24,7 +24,11 @@ class DockerDriver(Driver):
         self._stop_timeout = stop_timeout
         self._timeout = timeout
         self._log = log
-        self._run: tuple[str, str] | None = None  # The start that `incarnation` stands for, once it is seen.
+        self._run: tuple[str, ...] = ()  # The start that `incarnation` stands for, once it is seen.
+
+    @property
+    def run(self) -> tuple[str, ...]:
+        return self._run
 
     async def watch(self) -> Exit:
         has_warned = False
@@ -40,9 +44,12 @@ class DockerDriver(Driver):
                 has_warned = True
             await asyncio.sleep(POLL_INTERVAL)
 
+    def carry_on(self, incarnation: str, run: tuple[str, ...]) -> None:
+        self.incarnation, self._run = incarnation, run
+
     def renew(self) -> None:
         super().renew()
-        self._run = None
+        self._run = ()
 
     async def _restart(self, order: Order) -> bool:
         try:

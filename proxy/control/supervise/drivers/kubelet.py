@@ -45,6 +45,13 @@ class KubeletDriver(Driver):
     def is_condemned(self) -> bool:
         return bool(self._verdict) and self._verdict == self._run.boot
 
+    @property
+    def run(self) -> tuple[str, ...]:
+        return (self._boot,)
+
+    def carry_on(self, incarnation: str, run: tuple[str, ...]) -> None:
+        self.incarnation, self._boot = incarnation, run[0] or self._boot
+
     def see(self, run: Run) -> None:
         backend, before, self._run = self._backend, self._run, run
         if backend.state is State.STARTING and self._volume.is_wrapped and not before.boot:

@@ -29,7 +29,7 @@ PORT_TIMEOUT = CHECK_TIMEOUT = 10.0
 class RunningEngine(msgspec.Struct, frozen=True):
     """What the next control needs to adopt an engine. Later versions read it, so new fields get defaults."""
 
-    pid: int
+    pid: int  # Zero between two runs.
     mark: str
     keys: tuple[str, ...] = ()  # Secret.
     triton_directory: str | None = None
@@ -74,22 +74,23 @@ class ProcessDriver(Driver):
         return self._process.pid if self._process and not self._process.has_ended else None
 
     def save(self) -> RunningEngine | None:
-        if (process := self._process) is None:
+        if (process := self._process) is None and self._cache.directory is None:
             return None
         return RunningEngine(
-            pid=process.pid,
-            mark=process.mark,
+            pid=process.pid if process else 0,
+            mark=process.mark if process else "",
             keys=self._keys,
             triton_directory=str(self._cache.directory) if self._cache.directory else None,
-            channel=process.stored.name,
+            channel=process.stored.name if process else None,
             port_claim=self._port_claim.stored.name,
             triton_lock=self._cache.stored.name,
         )
 
     def adopt(self, saved: RunningEngine) -> None:
         """Call it before `launch`, which then attaches to this engine and starts none."""
-        lines = KeptLines(self._output.take, self._output.take_old)
-        self._process = EngineProcess.adopt(saved.pid, saved.mark, saved.channel, lines, self._store)
+        if saved.pid:
+            lines = KeptLines(self._output.take, self._output.take_old)
+            self._process = EngineProcess.adopt(saved.pid, saved.mark, saved.channel, lines, self._store)
         self._port_claim.adopt(saved.port_claim)
         if saved.triton_directory:
             self._cache.adopt(Path(saved.triton_directory), saved.triton_lock)
