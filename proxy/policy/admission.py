@@ -3,12 +3,23 @@
 from proxy.config import Settings
 from proxy.policy.evidence import NEVER
 
+ALWAYS_LEFT = 4
+
 
 def queue_timeout(settings: Settings, *, is_rescue: bool) -> tuple[float, str]:
     """With the name of its setting."""
     if is_rescue:
         return settings.hold.timeout, "hold.timeout"
     return settings.admission.queue_timeout, "admission.queue_timeout"
+
+
+def room_to_leave(ahead: int, limit: float) -> float:
+    """For the requests that are ahead in other workers.
+
+    Handing room to another worker takes milliseconds. If a long queue had to go in exact order, that would
+    bound the requests a second, and leave the engine idle.
+    """
+    return min(ahead, max(limit // 4, ALWAYS_LEFT))
 
 
 class WaitClock:

@@ -14,6 +14,10 @@ class Streak:
         self._deaths = self._failures = 0
         self._penalty, self._until = SHORTEST, NEVER
 
+    @property
+    def has_begun(self) -> bool:
+        return self._failures > 0
+
     def ejected_until(self, deaths: int) -> float:
         return self._until if deaths == self._deaths else NEVER
 

@@ -1,6 +1,6 @@
 """Whether a request that failed is tried again."""
 
-from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from proxy.apis.errors import Code
@@ -8,6 +8,11 @@ from proxy.apis.failures import Failure, FailureKind
 from proxy.config import Settings
 
 WINDOW = 10  # Seconds for which a request earns a share of a retry.
+
+# A worker's ledger begins with a ring of what it has earned in each second, less what it has spent of that.
+_LATEST_SECOND = WINDOW
+_RESERVE_FULL_AT = WINDOW + 1
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,38 +63,54 @@ def reached_no_engine(failure: Failure) -> bool:
 
 
 class RetryBudget:
-    """Limits retries after errors of live engines, so that a bad spell cannot multiply their load."""
+    """Limits retries after errors of live engines, so that a bad spell cannot multiply their load.
 
-    def __init__(self, ratio: float, per_second: float) -> None:
-        self._ratio = ratio
-        self._per_second = per_second
+    Each worker writes its `own` ledger, and may spend what all `ledgers` hold.
+    """
+
+    def __init__(
+        self,
+        ratio: float,
+        per_second: float,
+        own: "memoryview[float]",
+        ledgers: "Callable[[], Iterable[memoryview[float]]]",
+    ) -> None:
+        self._ratio, self._per_second = ratio, per_second
+        self._own, self._ledgers = own, ledgers
         # A reserve of one second's worth covers quiet spells. Any rate at all must add up to a retry.
         self._reserve_size = max(per_second, 1.0) if per_second else 0.0
-        self._reserve = self._reserve_size
-        self._refilled_at = 0.0
-        self._earned: deque[list[float]] = deque()  # [second, retries], oldest first.
 
     def deposit(self, now: float) -> None:
-        second = now // 1
-        if not self._earned or self._earned[-1][0] != second:
-            self._expire(now)
-            self._earned.append([second, 0.0])
-        self._earned[-1][1] += self._ratio
+        second = int(now)
+        if second != self._own[_LATEST_SECOND]:
+            self._turn_ring_to(second)
+        self._own[second % WINDOW] += self._ratio
 
     def withdraw(self, now: float) -> bool:
-        self._expire(now)
-        self._reserve = min(self._reserve + (now - self._refilled_at) * self._per_second, self._reserve_size)
-        self._refilled_at = now
-        if sum(amount for _, amount in self._earned) + self._reserve < 1 - 1e-9:
+        self._turn_ring_to(int(now))
+        ledgers = list(self._ledgers())
+        earned = {second: _earned(ledgers, second) for second in range(int(now) - WINDOW + 1, int(now) + 1)}
+        full_at = max(now, *(ledger[_RESERVE_FULL_AT] for ledger in ledgers))
+        reserve = self._reserve_size - (full_at - now) * self._per_second
+        if sum(earned.values()) + reserve < 1 - _ROUNDING:
             return False
         owed = 1.0
-        for entry in self._earned:
-            paid = min(entry[1], owed)
-            entry[1] -= paid
+        for second, amount in earned.items():
+            paid = min(amount, owed)
+            self._own[second % WINDOW] -= paid
             owed -= paid
-        self._reserve -= owed
+        if self._per_second:
+            self._own[_RESERVE_FULL_AT] = full_at + owed / self._per_second
         return True
 
-    def _expire(self, now: float) -> None:
-        while self._earned and self._earned[0][0] <= now - WINDOW:
-            self._earned.popleft()
+    def _turn_ring_to(self, second: int) -> None:
+        for begun in range(max(int(self._own[_LATEST_SECOND]), second - WINDOW) + 1, second + 1):
+            self._own[begun % WINDOW] = 0
+        self._own[_LATEST_SECOND] = second
+
+
+def _earned(ledgers: "list[memoryview[float]]", second: int) -> float:
+    """The sum is below zero if a worker has ended whose earnings the others had spent."""
+    return max(
+        sum(each[second % WINDOW] for each in ledgers if 0 <= each[_LATEST_SECOND] - second < WINDOW), 0
+    )

@@ -58,13 +58,14 @@ class Balancer(Generic[B]):
                 return place
         return None
 
-    def remember(self, conversation: Conversation, place: Placement[B]) -> None:
-        if conversation.mark is not None:
-            self._places[conversation.mark] = place
-            if len(self._places) > MAX_REMEMBERED:
-                self._places.popitem(last=False)
+    def remember(self, mark: int, place: Placement[B]) -> None:
+        self._places[mark] = place
+        self._places.move_to_end(mark)
+        if len(self._places) > MAX_REMEMBERED:
+            self._places.popitem(last=False)
 
-    def by_turns(self, loads: dict[B, int], settings: RoutingSettings, now: float) -> B:
+    def by_turns(self, loads: dict[B, int], settings: RoutingSettings, now: float, first: int = 0) -> B:
+        """Of equals, the one at `first` is chosen, so that workers need not move in step."""
         weights = _weights(loads, settings.warm_up, now)
         if settings.policy != "round_robin":
             least = min(load / weights[backend] for backend, load in loads.items())
@@ -72,7 +73,8 @@ class Balancer(Generic[B]):
         # Smooth weighted round robin: each earns its weight, and the richest pays for all.
         for backend, weight in weights.items():
             self._credit[backend] = self._credit.get(backend, 0.0) + weight
-        chosen = max(weights, key=self._credit.__getitem__)
+        order, first = list(weights), first % len(weights)
+        chosen = max(order[first:] + order[:first], key=self._credit.__getitem__)
         self._credit[chosen] -= sum(weights.values())
         return chosen
 

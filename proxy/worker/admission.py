@@ -9,16 +9,25 @@ from aiohttp.http import HttpProcessingError
 from proxy.apis.errors import Code, ProxyError, no_such_route
 from proxy.apis.routes import CONTROL, OWN, UNKNOWN
 from proxy.config import LimitSettings, Live
+from proxy.link.table import Table
 from proxy.runtime.yielding import yield_if_large
 from proxy.worker.access.keys import Keys
 from proxy.worker.request import ClientRequest
+from proxy.worker.shared.cells import BODY_BYTES
+from proxy.worker.shared.count import SharedCount
 
 
 class Admission:
-    def __init__(self, live: Live) -> None:
-        self.body_bytes = 0  # Of all the requests that are in.
+    def __init__(self, live: Live, table: Table) -> None:
+        self.keys = Keys(live, table)
         self._live = live
-        self._keys = Keys(live)
+        self._bodies = SharedCount(table, BODY_BYTES)
+        self._counted_in: dict[ClientRequest, SharedCount] = {}  # A reload may give its key another count.
+
+    @property
+    def body_bytes(self) -> int:
+        """Of all the requests that are in this worker."""
+        return self._bodies.own
 
     async def admit(self, request: ClientRequest) -> None:
         """Raises ProxyError. Either way, the caller must `release`."""
@@ -33,10 +42,10 @@ class Admission:
             )
         is_guarded = route.needs_key and not request.is_preflight
         if is_guarded:
-            client = self._keys.identify(request.http.headers)
+            client = self.keys.identify(request.http.headers)
             request.set_client(client, lends_keys=settings.access.lend_backend_keys)
-            if client is not None:
-                self._keys.enter(client)
+            if client is not None and (count := self.keys.enter(client)):
+                self._counted_in[request] = count
         request.read_headers(has_keys=bool(self._live.credentials.clients))
         if is_guarded:  # Anyone may ask the other routes, so they get no memory.
             body = await self._receive_body(request, settings.limits)
@@ -45,15 +54,15 @@ class Admission:
         await yield_if_large(body)
 
     def release(self, request: ClientRequest) -> None:
-        self.body_bytes -= request.body_size
-        if request.client is not None:
-            self._keys.leave(request.client)
+        self._bodies.add(-request.body_size)
+        if count := self._counted_in.pop(request, None):
+            count.add(-1)
 
     async def _receive_body(self, request: ClientRequest, limits: LimitSettings) -> bytes:
         http, parts = request.http, []
         content, declared = http.content, http.content_length or 0
         # Only bytes that have arrived are counted, or a few silent clients could claim all the room.
-        _check_size(declared, self.body_bytes + declared, limits)
+        _check_size(declared, self._bodies.total + declared, limits)
         expects_leave = http.headers.get("expect", "").lower() == "100-continue"
         if (
             expects_leave
@@ -66,8 +75,8 @@ class Admission:
             while not content.at_eof():
                 parts.append(part := content.read_nowait() or await _await_more(request, limits))
                 request.note_upload(len(part))
-                self.body_bytes += len(part)
-                _check_size(request.body_size, self.body_bytes, limits)
+                self._bodies.add(len(part))
+                _check_size(request.body_size, self._bodies.total, limits)
         except (web.RequestPayloadError, HttpProcessingError):
             raise ProxyError(Code.BAD_REQUEST, "The body's HTTP framing is broken.") from None
         return b"".join(parts)

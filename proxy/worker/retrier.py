@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from functools import partial
 from time import monotonic
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from proxy.config import Live
 from proxy.engine.client import NoReplyError
 from proxy.link.backend import VERDICT_WAIT, Backend, Drain
 from proxy.link.messages import Topic
+from proxy.link.table import Table
 from proxy.policy.poison import LOG_LAG
 from proxy.policy.retry import RetryBudget, RetryFacts, blames_engine, reached_no_engine, why_not_to_retry
 from proxy.worker.attempt import Attempt, Outcome
@@ -24,6 +26,7 @@ from proxy.worker.record.recorder import Recorder
 from proxy.worker.routing.router import Router
 from proxy.worker.scheduling.limiter import is_out_of_descriptors
 from proxy.worker.scheduling.scheduler import Scheduler
+from proxy.worker.shared.cells import RETRY_BUDGET_COLUMN
 from proxy.worker.stream import Stream
 
 VALIDATION_TIME = 0.25  # A 400 this late did not come from the engine's checks: the request was running.
@@ -41,6 +44,7 @@ class Retrier:
         poison: PoisonDetector,
         recorder: Recorder,
         control: ControlConnection,
+        table: Table,
     ) -> None:
         self._control = control
         self._live = live
@@ -48,7 +52,9 @@ class Retrier:
         self._scheduler = scheduler
         self._poison = poison
         self._recorder = recorder
-        self._budget = RetryBudget(live.settings.retry.budget_ratio, live.settings.retry.budget_per_second)
+        own, ledgers = table.own_column(RETRY_BUDGET_COLUMN), partial(table.columns, RETRY_BUDGET_COLUMN)
+        retry = live.settings.retry
+        self._budget = RetryBudget(retry.budget_ratio, retry.budget_per_second, own, ledgers)
 
     def note_request(self) -> None:
         self._budget.deposit(monotonic())

@@ -42,6 +42,7 @@ from proxy.worker.routing.stored import StoredResponses
 from proxy.worker.routing.target import Target
 from proxy.worker.scheduling.limiter import ConcurrencyLimiter
 from proxy.worker.scheduling.scheduler import Scheduler
+from proxy.worker.shared.peers import Peers
 from proxy.worker.stream import Streams
 from proxy.worker.tracing.setup import open_tracer
 from proxy.worker.upstream import Upstream
@@ -67,22 +68,23 @@ class Worker:
         limits_origins = any(command.option("--allowed-origins") for command in command_lines(settings))
         cors = Cors(live, directory, open_by_default=not limits_origins)
         recorder = Recorder(metrics, control, logs, self._tracer)
-        stored = StoredResponses(fleet, client)
+        peers = Peers(table, control)
+        stored = StoredResponses(fleet, client, peers)
         router = Router(live, directory, stored, recorder)
-        scheduler = Scheduler(fleet, ConcurrencyLimiter(fleet, logs.log), live)
+        scheduler = Scheduler(fleet, ConcurrencyLimiter(fleet, peers, logs.log), live, peers)
         poison = PoisonDetector(fleet, QuarantineCopy(control), scheduler, live, recorder)
         reporter = HopReporter(fleet, member.root.instance, member.root.started_at)
         self._endpoints = Endpoints(live, fleet, reporter, FromControl(control, self.in_flight))
-        self._response_deps = ResponseDeps(live, cors, Buffers(live), self.descriptors)
+        self._response_deps = ResponseDeps(live, cors, Buffers(live, peers), self.descriptors)
         self._handler = Handler(
             in_flight=self.in_flight,
-            admission=Admission(live),
+            admission=Admission(live, table),
             router=router,
             poison=poison,
             scheduler=scheduler,
             streams=Streams(live, self._features, client, metrics),
             attempt_deps=AttemptDeps(live, self._upstream, stored, recorder),
-            retrier=Retrier(live, router, scheduler, poison, recorder, control),
+            retrier=Retrier(live, router, scheduler, poison, recorder, control, table),
             realtime=Realtime(live, router, scheduler, member.session),
             cors=cors,
             reporter=reporter,
@@ -113,6 +115,7 @@ class Worker:
 
     def apply_new_settings(self, key_columns: dict[str, int]) -> None:
         self._routes = RouteTable(self._live.settings.routes.allow)
+        self._handler.admission.keys.use_columns(key_columns)
         self.fleet.apply_new_settings()
         self._directory.rebuild()
         self._upstream.forget_all()  # They were made with the old certificates.

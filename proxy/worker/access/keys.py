@@ -1,20 +1,26 @@
-"""Checks clients' keys, and counts the requests that each has open."""
+"""Checks clients' keys, and counts the requests that each has open in all workers."""
 
-from collections import Counter
+import math
 
 from multidict import CIMultiDictProxy
 
 from proxy.apis.errors import Code, ProxyError
 from proxy.config import Live
 from proxy.config.credentials import Client, digest
+from proxy.link.table import Table
+from proxy.worker.shared.cells import LOAD
+from proxy.worker.shared.count import SharedCount
 
 CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key"})
 
 
 class Keys:
-    def __init__(self, live: Live) -> None:
-        self._live = live
-        self._open: Counter[str] = Counter()
+    def __init__(self, live: Live, table: Table) -> None:
+        self._live, self._table = live, table
+        self._open: dict[str, SharedCount] = {}
+
+    def use_columns(self, columns: dict[str, int]) -> None:
+        self._open = {name: SharedCount(self._table, LOAD, column) for name, column in columns.items()}
 
     def identify(self, headers: CIMultiDictProxy[str]) -> Client | None:
         """None if no key is needed. Raises ProxyError."""
@@ -30,14 +36,11 @@ class Keys:
         advice = "Send one as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ProxyError(Code.UNAUTHORIZED, f"{problem} {advice}")
 
-    def enter(self, client: Client) -> None:
-        """Raises ProxyError. Either way, the caller must `leave`."""
-        self._open[client.name] += 1
-        if (limit := client.max_concurrent) is not None and self._open[client.name] > limit:
+    def enter(self, client: Client) -> SharedCount | None:
+        """The count to which it has added the request. Raises ProxyError."""
+        # Only a worker that an upgrade overtook at its start has no columns, and it is about to give way.
+        count, limit = self._open.get(client.name), client.max_concurrent
+        if count is not None and not count.take(math.inf if limit is None else limit):
             message = f"This API key has too many requests open (access.keys.max_concurrent is {limit})."
             raise ProxyError(Code.OVERLOADED, message, 1)
-
-    def leave(self, client: Client) -> None:
-        self._open[client.name] -= 1
-        if not self._open[client.name]:
-            del self._open[client.name]
+        return count

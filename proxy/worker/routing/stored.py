@@ -5,26 +5,37 @@ from collections import OrderedDict
 from urllib.parse import quote
 from weakref import WeakValueDictionary
 
+from msgspec import Struct
+
 from proxy.apis.errors import Code, ProxyError
 from proxy.engine.client import EngineClient, NoReplyError
 from proxy.link.backend import Backend, Drain
-from proxy.link.fleet import Fleet
 from proxy.link.pool import Pool
 from proxy.policy.state import UP, State
+from proxy.worker.copies.fleet import FleetCopy
 from proxy.worker.request import ClientRequest
+from proxy.worker.shared.peers import Peers
 
 MAX_REMEMBERED = 100_000
 SEARCH_TIMEOUT = 5.0
 LONGEST_ID = 256
 
 
+class ResponseStored(Struct):
+    """Another worker could search for it, but not once its engine has died."""
+
+    backend: int
+    deaths: int
+    response_id: str
+
+
 class StoringEngine(Pool):
     """The one engine that has a response."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, deaths: int) -> None:
         super().__init__([backend])
         self._backend = backend
-        self._deaths = backend.deaths
+        self._deaths = deaths
 
     @property
     def has_died(self) -> bool:
@@ -58,16 +69,23 @@ class StoringEngine(Pool):
 
 
 class StoredResponses:
-    def __init__(self, fleet: Fleet, client: EngineClient) -> None:
+    def __init__(self, fleet: FleetCopy, client: EngineClient, peers: Peers) -> None:
         self._fleet = fleet
+        self._peers = peers
         self._client = client
         self._engines: OrderedDict[str, StoringEngine] = OrderedDict()
         self._by_engine: WeakValueDictionary[tuple[Backend, int], StoringEngine] = WeakValueDictionary()
+        fleet.on(ResponseStored, self._remember)
 
     def note(self, response_id: str, backend: Backend) -> StoringEngine:
-        engine = self._by_engine.setdefault((backend, backend.deaths), StoringEngine(backend))
-        self._engines[response_id] = engine
-        self._engines.move_to_end(response_id)
+        stored = ResponseStored(backend.column, backend.deaths, response_id)
+        self._peers.tell(stored)
+        return self._remember(backend, stored)
+
+    def _remember(self, backend: Backend, stored: ResponseStored) -> StoringEngine:
+        engine = self._by_engine.setdefault((backend, stored.deaths), StoringEngine(backend, stored.deaths))
+        self._engines[stored.response_id] = engine
+        self._engines.move_to_end(stored.response_id)
         if len(self._engines) > MAX_REMEMBERED:
             self._engines.popitem(last=False)
         return engine

@@ -1,25 +1,30 @@
-"""Counts and limits the requests on each backend. One that is out of file descriptors gets fewer."""
+"""Counts and limits all workers' requests on each backend. One that is out of file descriptors gets fewer."""
 
 import math
-from dataclasses import dataclass
 from time import monotonic
 
+from msgspec import Struct
 from structlog.typing import FilteringBoundLogger
 
 from proxy.link.backend import Backend, Change
-from proxy.link.fleet import Fleet
 from proxy.link.per_backend import PerBackend
 from proxy.policy.evidence import Canary
 from proxy.policy.state import UP, State
+from proxy.worker.copies.fleet import FleetCopy
+from proxy.worker.shared.cells import LOAD
+from proxy.worker.shared.peers import Peers
 
 RAISE_EVERY = 2.0
 FAILURES_ALONE = 5  # With one request at a time, the descriptors have leaked, and only a restart frees them.
 _FAILED_CANARIES = (Canary.ERROR, Canary.LOST, Canary.UNANSWERED)
 
 
-@dataclass(slots=True)
-class _Room:
-    occupied: int = 0
+class DescriptorLimit(Struct):
+    """Of one backend. A worker that changes it tells the others, and the latest change stands."""
+
+    backend: int = 0
+    deaths: int = 0
+    set_by: int = 0
     limit: float = math.inf
     crowd: int = 0  # The load at which it first failed.
     lowered_at: float = 0.0
@@ -35,65 +40,83 @@ def is_out_of_descriptors(backend: Backend) -> bool:
 
 
 class ConcurrencyLimiter:
-    def __init__(self, fleet: Fleet, log: FilteringBoundLogger) -> None:
-        self._fleet = fleet
-        self._log = log
-        self._rooms = PerBackend(_Room)
+    def __init__(self, fleet: FleetCopy, peers: Peers, log: FilteringBoundLogger) -> None:
+        self._fleet, self._peers, self._log = fleet, peers, log
+        self._each = peers.table.each
+        self._limits = PerBackend(DescriptorLimit)
         fleet.subscribe(self._on_change)
-
-    def has_room(self, backend: Backend) -> bool:
-        room = self._rooms[backend]
-        return room.occupied < room.limit and room.occupied < (backend.max_concurrent or math.inf)
+        fleet.on(DescriptorLimit, self._adopt)
 
     def load(self, backend: Backend) -> int:
-        return self._rooms[backend].occupied
+        return int(sum(self._each(LOAD, backend.column)))
 
     def limit(self, backend: Backend) -> float:
-        return min(self._rooms[backend].limit, backend.max_concurrent or math.inf)
+        return min(self._limits[backend].limit, backend.max_concurrent or math.inf)
 
-    def enter(self, backend: Backend) -> None:
-        self._rooms[backend].occupied += 1
+    def enter(self, backend: Backend, *, is_limited: bool) -> bool:
+        """False if there is no room."""
+        return self._peers.count(LOAD, backend.column).take(self.limit(backend) if is_limited else math.inf)
 
     def leave(self, backend: Backend) -> None:
-        self._rooms[backend].occupied -= 1
+        self._peers.count(LOAD, backend.column).add(-1)
 
     def note_success(self, backend: Backend, load: int) -> None:
-        room, now = self._rooms[backend], monotonic()
-        room.failures_alone = 0
+        known = self._limits[backend]
+        if known.limit == math.inf:
+            return
+        had_failures, known.failures_alone = known.failures_alone, 0
         # Only a limit that is in use has been shown to be safe.
-        if max(load, room.occupied) >= room.limit and now - room.changed_at >= RAISE_EVERY:
-            raised = room.limit + math.ceil(room.limit / 10)
-            self._set_limit(backend, raised if raised <= 2 * room.crowd else math.inf)
+        if max(load, self.load(backend)) >= known.limit and monotonic() - known.changed_at >= RAISE_EVERY:
+            raised = known.limit + math.ceil(known.limit / 10)
+            self._set_limit(backend, raised if raised <= 2 * known.crowd else math.inf)
+        elif had_failures:
+            self._peers.tell(known)
 
     def lower_limit_if_crowded(self, backend: Backend, sent_at: float, load: int) -> bool:
         """Whether a live engine failed a request for want of descriptors. If so, it gets fewer."""
-        room, found = self._rooms[backend], backend.diagnosis
+        known, found = self._limits[backend], backend.diagnosis
         if found is None or not is_out_of_descriptors(backend):
             return False
-        if sent_at < room.lowered_at:
+        if sent_at < known.lowered_at:
             return True  # It was part of the crowd that has been thinned since.
-        if found.sightings <= room.sightings:
+        if found.sightings <= known.sightings:
             return False
-        room.sightings, room.crowd = found.sightings, max(room.crowd, load)
-        room.failures_alone += room.limit == 1
-        room.lowered_at = monotonic()
-        self._set_limit(backend, max(min(load, room.limit) // 2, 1))
+        known.sightings, known.crowd = found.sightings, max(known.crowd, load)
+        known.failures_alone += known.limit == 1
+        known.lowered_at = monotonic()
+        self._set_limit(backend, max(min(load, known.limit) // 2, 1))
         # A probe must fail too: one odd request could put those words into the log.
-        if room.failures_alone >= FAILURES_ALONE and backend.evidence.canary in _FAILED_CANARIES:
+        if known.failures_alone >= FAILURES_ALONE and backend.evidence.canary in _FAILED_CANARIES:
             backend.condemn("it is out of file descriptors even with one request at a time")
         return True
 
     def _set_limit(self, backend: Backend, limit: float) -> None:
-        room = self._rooms[backend]
-        room.changed_at = monotonic()
-        if limit != room.limit:
-            room.limit = limit
-            shown = None if limit == math.inf else int(limit)
-            self._log.warning("concurrency limit", backend=backend.name, limit=shown)
+        known = self._limits[backend]
+        known.backend, known.deaths, known.set_by = backend.column, backend.deaths, self._peers.number
+        before, known.limit, known.changed_at = known.limit, limit, monotonic()
+        self._peers.tell(known)
+        if limit != before:
+            self._show(backend, limit)
             self._fleet.changed.fire()
+
+    def _adopt(self, backend: Backend, told: DescriptorLimit) -> None:
+        known = self._limits[backend]
+        if told.deaths == backend.deaths and told.changed_at >= known.changed_at:
+            self._limits[backend] = told
+            if told.limit != known.limit:
+                self._fleet.changed.fire()
 
     def _on_change(self, change: Change) -> None:
         if change.new is State.DEAD or change.is_planned_stop:
-            room = self._rooms[change.backend]
-            room.sightings = room.failures_alone = room.crowd = 0
-            self._set_limit(change.backend, math.inf)
+            known = self._limits[change.backend]
+            self._limits[change.backend] = DescriptorLimit(
+                lowered_at=known.lowered_at, changed_at=monotonic()
+            )
+            if known.limit != math.inf:
+                if known.set_by == self._peers.number:  # Every worker sees the change, and one line will do.
+                    self._show(change.backend, math.inf)
+                self._fleet.changed.fire()
+
+    def _show(self, backend: Backend, limit: float) -> None:
+        shown = None if limit == math.inf else int(limit)
+        self._log.warning("concurrency limit", backend=backend.name, limit=shown)

@@ -1,29 +1,43 @@
 """Paces rescued requests, so that one engine's whole load does not hit another as cold prefills at once."""
 
 import asyncio
+from collections.abc import Callable
+
+from proxy.runtime.notifier import Notifier
+from proxy.worker.shared.cells import RESCUES
+from proxy.worker.shared.peers import Peers
 
 # A permit comes back at the request's first output. A whole answer shows none, so it gets a short turn.
 STREAM_TURN, ANSWER_TURN = 10.0, 0.1
 
 
 class RescuePermit:
-    def __init__(self, permits: asyncio.Semaphore, turn: float) -> None:
-        self._permits: asyncio.Semaphore | None = permits
+    def __init__(self, give_back: Callable[[], None], turn: float) -> None:
+        self._give_back: Callable[[], None] | None = give_back
         self._timer = asyncio.get_running_loop().call_later(turn, self.release)
 
     def release(self) -> None:
-        if self._permits is not None:
+        if self._give_back is not None:
             self._timer.cancel()
-            self._permits.release()
-            self._permits = None
+            self._give_back()
+            self._give_back = None
 
 
 class Pacer:
-    """For one backend."""
+    """For the backend of one column."""
 
-    def __init__(self, concurrent: int) -> None:
-        self._permits = asyncio.Semaphore(concurrent)
+    def __init__(self, concurrent: int, peers: Peers, column: int) -> None:
+        self._concurrent, self._peers = concurrent, peers
+        self._out = peers.count(RESCUES, column)
+        self._line = asyncio.Lock()  # Only the first in it looks for a permit.
+        self._returned = Notifier()
 
     async def acquire(self, *, stream: bool) -> RescuePermit:
-        await self._permits.acquire()
-        return RescuePermit(self._permits, STREAM_TURN if stream else ANSWER_TURN)
+        async with self._line:
+            while not self._out.take(self._concurrent):
+                await self._returned.wait(self._peers.pause())
+        return RescuePermit(self._give_back, STREAM_TURN if stream else ANSWER_TURN)
+
+    def _give_back(self) -> None:
+        self._out.add(-1)
+        self._returned.fire()

@@ -1,6 +1,7 @@
 """Gives a request a slot on a backend. It is queued while they are all full, and held while there is none."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 from time import monotonic
 
@@ -8,19 +9,23 @@ from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import FailureKind
 from proxy.config import Live
 from proxy.link.backend import Backend
-from proxy.link.fleet import Fleet
 from proxy.link.per_backend import PerBackend
-from proxy.policy.admission import queue_timeout
+from proxy.policy.admission import queue_timeout, room_to_leave
 from proxy.policy.health import is_stalled
 from proxy.policy.routing import Balancer, by_conversation
 from proxy.policy.state import State
 from proxy.worker.call import Call
+from proxy.worker.copies.fleet import FleetCopy
 from proxy.worker.errors import nowhere_to_go
 from proxy.worker.history import FailedAttempt
+from proxy.worker.scheduling.claims import NEW_RESCUE, NEWCOMER, Claims, Turn
 from proxy.worker.scheduling.limiter import ConcurrencyLimiter
 from proxy.worker.scheduling.outliers import OutlierDetector
 from proxy.worker.scheduling.pacer import Pacer, RescuePermit
+from proxy.worker.scheduling.placements import Placements
 from proxy.worker.scheduling.queue import Queue
+from proxy.worker.shared.cells import HELD
+from proxy.worker.shared.peers import Peers
 
 PAUSE_AFTER_REFUSAL = 0.05
 
@@ -39,23 +44,30 @@ class Slot:
 
 
 class Scheduler:
-    def __init__(self, fleet: Fleet, limiter: ConcurrencyLimiter, live: Live) -> None:
-        self.held = 0
+    def __init__(self, fleet: FleetCopy, limiter: ConcurrencyLimiter, live: Live, peers: Peers) -> None:
         self.limiter = limiter
-        self.queue = Queue(live, self._take_room, self._free_room)
-        self._fleet = fleet
-        self._live = live
-        self._outliers = OutlierDetector(on_return=self.queue.admit)
+        self._fleet, self._live, self._peers = fleet, live, peers
+        self._held = peers.count(HELD)
+        self._claims = Claims(peers)
+        self.queue = Queue(live, self, self._claims, peers)
+        self._outliers = OutlierDetector(fleet, peers, on_change=self.queue.review)
         self._balancer: Balancer[Backend] = Balancer()
-        self._pacers = PerBackend(lambda: Pacer(live.settings.retry.concurrent_rescues))
+        self._placements = Placements(self._balancer, fleet, peers)
+        self._pacers: PerBackend[Pacer | None] = PerBackend(lambda: None)
         fleet.changed.watch(self.queue.review)
+
+    @property
+    def held(self) -> int:
+        """In this worker."""
+        return self._held.own
 
     async def acquire(self, call: Call) -> Slot:
         """The caller must `release` it. Raises ProxyError when the request may wait no longer."""
         while True:
+            turn = NEW_RESCUE if call.history.lost_its_engine else NEWCOMER
             if call.target.fallback is not None and self.prefers_fallback(call, call.fit_backends()):
                 await self.hold(call)
-            elif backend := self._take_room(call) or await self._wait_for_room(call):
+            elif backend := self.take_room(call, turn) or await self._wait_for_room(call):
                 if not (call.history.failures or call.history.turned_away):
                     return Slot(backend, self.limiter.load(backend))
                 if permit := await self._pace_rescue(call, backend):
@@ -63,10 +75,10 @@ class Scheduler:
 
     def release(self, call: Call, slot: Slot) -> None:
         conversation, placement = call.request.intent.conversation, call.target.placement
-        if conversation is not None and placement is not None:
-            self._balancer.remember(conversation, placement)
+        if conversation is not None and conversation.mark is not None and placement is not None:
+            self._placements.remember(conversation.mark, placement)
         call.target.prefer(None)  # That was for one attempt.
-        self._free_room(slot.backend)
+        self.free_room(slot.backend)
         if slot.permit is not None:
             slot.permit.release()
 
@@ -87,17 +99,16 @@ class Scheduler:
         """Waits for a change in the fleet. Raises ProxyError when the request may wait no longer."""
         time_left = self._time_left_on_hold(call)
         is_new = not (call.history.failures or call.clock.was_held)
-        if is_new and self.held >= self._live.settings.hold.max_requests:
+        was_recovering = call.pool.is_recovering()
+        if not self._held.take(self._live.settings.hold.max_requests if is_new else math.inf):
             message = "No engine is ready, and too many requests wait for one (hold.max_requests)."
             raise ProxyError(Code.OVERLOADED, message, call.pool.expected_wait() or 1)
-        was_recovering = call.pool.is_recovering()
-        call.clock.begin_hold(monotonic())
-        call.history.note_hold()
-        self.held += 1
         try:
+            call.clock.begin_hold(monotonic())
+            call.history.note_hold()
             await self._fleet.changed.wait(time_left)
         finally:
-            self.held -= 1
+            self._held.add(-1)
         call.clock.end_hold(monotonic(), was_recovering=was_recovering)
         call.history.note_end_of_hold()
 
@@ -123,14 +134,20 @@ class Scheduler:
                 await asyncio.sleep(PAUSE_AFTER_REFUSAL)
             if backend.state is State.SUSPECT:
                 await backend.wait_while_suspect()
-            permit = await self._pacers[backend].acquire(stream=call.request.intent.stream)
+            permit = await self._pacer(backend).acquire(stream=call.request.intent.stream)
             if backend not in call.pool.available():
                 permit.release()
                 permit = None
         finally:
             if permit is None:
-                self._free_room(backend)
+                self.free_room(backend)
         return permit
+
+    def _pacer(self, backend: Backend) -> Pacer:
+        if (pacer := self._pacers[backend]) is None:
+            concurrent = self._live.settings.retry.concurrent_rescues
+            pacer = self._pacers[backend] = Pacer(concurrent, self._peers, backend.column)
+        return pacer
 
     def _time_left_on_hold(self, call: Call) -> float:
         """Raises ProxyError if there is none."""
@@ -147,25 +164,37 @@ class Scheduler:
             raise nowhere_to_go(call)
         return time_left
 
-    def _take_room(self, call: Call) -> Backend | None:
-        if not (candidates := self._candidates(call)):
-            return None
-        backend = candidates[0] if len(candidates) == 1 else self._choose(call, candidates)
-        self.limiter.enter(backend)
-        return backend
+    def take_room(self, call: Call, turn: Turn) -> Backend | None:
+        is_limited = call.request.route.queues and not call.request.is_preflight
+        fit = _fit_and_not_busy(call)
+        candidates = self._with_room(call, fit, turn) if is_limited else list(fit)
+        while candidates:
+            backend = candidates[0] if len(candidates) == 1 else self._choose(call, candidates)
+            if self.limiter.enter(backend, is_limited=is_limited):
+                return backend
+            candidates.remove(backend)  # Another worker was quicker.
+        return None
 
-    def _free_room(self, backend: Backend) -> None:
+    def free_room(self, backend: Backend) -> None:
         self.limiter.leave(backend)
-        self.queue.admit(lambda: self.limiter.has_room(backend))
+        self.queue.admit(lambda: self.has_room(backend))
 
-    def _candidates(self, call: Call) -> list[Backend]:
-        fit, failures = call.fit_backends(), call.history.failures
-        if failures:
-            busy = {each.backend for each in failures if each.failure.kind is FailureKind.BUSY}
-            fit = [backend for backend in fit if backend not in busy] or fit
-        if call.request.is_preflight or not call.request.route.queues:
-            return fit
-        free = list(filter(self.limiter.has_room, fit))
+    def has_room(self, backend: Backend, turn: Turn | None = None) -> bool:
+        """Given a turn, it leaves room for those that come before it."""
+        if (limit := self.limiter.limit(backend)) == math.inf:
+            return True
+        if (free := limit - self.limiter.load(backend)) <= 0:
+            return False
+        return turn is None or free > room_to_leave(self._claims.ahead_of(turn, backend), limit)
+
+    def wanted_by(self, call: Call) -> frozenset[Backend]:
+        fit = _fit_and_not_busy(call)
+        if call.history.failures or self._outliers.has_any(monotonic()):
+            fit = [each for each in fit if not self._all_fail(call, [each])] or fit
+        return frozenset(fit)
+
+    def _with_room(self, call: Call, fit: list[Backend], turn: Turn) -> list[Backend]:
+        free = [each for each in fit if self.has_room(each, turn)]
         # An engine that fails its work always has room. It is better to wait for one that does not.
         if 0 < len(free) < len(fit) and self._all_fail(call, free) and not self._all_fail(call, fit):
             return []
@@ -186,8 +215,17 @@ class Scheduler:
         loads = {each: self.limiter.load(each) for each in candidates}
         routing, conversation = self._live.settings.routing, call.request.intent.conversation
         if routing.policy != "conversation" or conversation is None:
-            return self._balancer.by_turns(loads, routing, now)
+            return self._balancer.by_turns(loads, routing, now, first=self._peers.rank)
         last = call.target.placement or self._balancer.recall(conversation)
         backend, placement = by_conversation(conversation, last, loads, routing, now)
         call.target.note_placement(placement)
         return backend
+
+
+def _fit_and_not_busy(call: Call) -> list[Backend]:
+    """One that has told the request that it is busy is a last resort."""
+    fit = call.fit_backends()
+    if failures := call.history.failures:
+        busy = {each.backend for each in failures if each.failure.kind is FailureKind.BUSY}
+        return [backend for backend in fit if backend not in busy] or fit
+    return fit

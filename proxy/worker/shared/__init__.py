@@ -1,0 +1,1 @@
+"""What makes several workers one Lifeline: counts that hold for all, and waiting for one another."""
