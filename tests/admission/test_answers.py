@@ -12,6 +12,7 @@ from proxy.worker.response.buffers import Buffers, Share
 from tests.forwarding.log_checks import assert_never_doubted
 from tests.forwarding.raw_http import Peer, ask, chunk, connect, narrow_socket, request
 from tests.forwarding.scripted import DONE, STREAM_HEAD, STREAMED, answer, event, sends, stream
+from tests.workers.crew import unlinked_peers
 
 KIB, MIB = 2**10, 2**20
 GAUGE = "lifeline_answer_bytes"
@@ -86,9 +87,9 @@ async def test_with_nobody_behind_the_largest_gets_an_error_and_no_engine_is_bla
     await assert_never_doubted(proxy)
 
 
-def test_what_waits_for_slow_clients_costs_no_other_stream_its_record():
+async def test_what_waits_for_slow_clients_costs_no_other_stream_its_record():
     settings = Settings(limits={"max_total_answers": "512MiB"})
-    buffers, evicted = Buffers(SimpleNamespace(settings=settings)), []
+    buffers, evicted = Buffers(SimpleNamespace(settings=settings), *unlinked_peers(1)), []
     first, second, reader = (Share(buffers, lambda name=name: evicted.append(name)) for name in "abc")
     for share in (first, second):
         share.set_behind(True)

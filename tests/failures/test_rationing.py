@@ -10,7 +10,6 @@ from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.routes import RouteTable
 from proxy.config import Live, Settings
-from proxy.control.fleet.backend import ManagedFleet
 from proxy.policy.admission import WaitClock
 from proxy.policy.outliers import Streak
 from proxy.policy.retry import RetryBudget, RetryFacts, why_not_to_retry
@@ -22,7 +21,14 @@ from proxy.worker.routing.target import Target
 from proxy.worker.scheduling import scheduler as scheduling
 from proxy.worker.scheduling.limiter import ConcurrencyLimiter
 from proxy.worker.scheduling.pacer import Pacer
+from tests.harness.fleets import managed_fleet
 from tests.harness.waiting import eventually
+from tests.workers.crew import unlinked_peers
+
+
+def lone_budget(ratio, per_second):
+    ledger = memoryview(bytearray(128)).cast("d")
+    return RetryBudget(ratio, per_second, ledger, lambda: [ledger])
 
 
 def retries(budget, now):
@@ -30,7 +36,7 @@ def retries(budget, now):
 
 
 def test_traffic_earns_retries_that_expire():
-    budget = RetryBudget(0.2, 0)
+    budget = lone_budget(0.2, 0)
     for now in (100, 105):
         for _ in range(50):
             budget.deposit(now)
@@ -38,12 +44,12 @@ def test_traffic_earns_retries_that_expire():
 
 
 def test_the_reserve_refills_but_does_not_pile_up():
-    budget = RetryBudget(0.2, 10)
+    budget = lone_budget(0.2, 10)
     assert [retries(budget, now) for now in (100, 100.5, 1000)] == [10, 5, 10]
 
 
 async def test_a_rescue_waits_for_a_permit_and_a_permit_comes_back_once():
-    pacer = Pacer(1)
+    pacer = Pacer(1, *unlinked_peers(1), column=4)
     first = await pacer.acquire(stream=True)
     second, third = (asyncio.create_task(pacer.acquire(stream=True)) for _ in range(2))
     await asyncio.sleep(0)
@@ -58,7 +64,7 @@ async def test_a_rescue_waits_for_a_permit_and_a_permit_comes_back_once():
 
 
 async def test_a_rescue_that_shows_no_output_gives_its_permit_up_by_itself():
-    pacer = Pacer(1)
+    pacer = Pacer(1, *unlinked_peers(1), column=4)
     await pacer.acquire(stream=False)
     (await asyncio.wait_for(pacer.acquire(stream=False), 5)).release()
 
@@ -136,11 +142,12 @@ class Held:
     """One request at the default settings, and a scheduler whose clock the test sets."""
 
     def __init__(self):
-        self.now, self.fleet = 0, ManagedFleet()
+        self.now, self.fleet = 0, managed_fleet()
         self.backend = self.fleet.add("replica", "", supervised=True)
-        self.scheduler = scheduling.Scheduler(
-            self.fleet, ConcurrencyLimiter(self.fleet, None), Live(SETTINGS)
-        )
+        [peers] = unlinked_peers(1)
+        self.fleet.on = peers.on  # It stands in for a worker's copy, which hears no other worker here.
+        limiter = ConcurrencyLimiter(self.fleet, peers, None)
+        self.scheduler = scheduling.Scheduler(self.fleet, limiter, Live(SETTINGS), peers)
         request = ClientRequest(make_mocked_request("POST", "/v1/completions"), RouteTable(), SETTINGS)
         self.call = Call(request, Target(self.fleet, None), History(), SimpleNamespace(has_output=False))
 

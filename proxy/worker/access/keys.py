@@ -8,7 +8,7 @@ from proxy.apis.errors import Code, ProxyError
 from proxy.config import Live
 from proxy.config.credentials import Client, digest
 from proxy.link.table import Table
-from proxy.worker.shared.cells import LOAD
+from proxy.worker.shared.cells import REQUESTS
 from proxy.worker.shared.count import SharedCount
 
 CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key"})
@@ -20,7 +20,7 @@ class Keys:
         self._open: dict[str, SharedCount] = {}
 
     def use_columns(self, columns: dict[str, int]) -> None:
-        self._open = {name: SharedCount(self._table, LOAD, column) for name, column in columns.items()}
+        self._open = {name: SharedCount(self._table, REQUESTS, column) for name, column in columns.items()}
 
     def identify(self, headers: CIMultiDictProxy[str]) -> Client | None:
         """None if no key is needed. Raises ProxyError."""

@@ -11,7 +11,7 @@ from proxy.link.per_backend import PerBackend
 from proxy.policy.evidence import Canary
 from proxy.policy.state import UP, State
 from proxy.worker.copies.fleet import FleetCopy
-from proxy.worker.shared.cells import LOAD
+from proxy.worker.shared.cells import REQUESTS
 from proxy.worker.shared.peers import Peers
 
 RAISE_EVERY = 2.0
@@ -48,17 +48,19 @@ class ConcurrencyLimiter:
         fleet.on(DescriptorLimit, self._adopt)
 
     def load(self, backend: Backend) -> int:
-        return int(sum(self._each(LOAD, backend.column)))
+        return int(sum(self._each(REQUESTS, backend.column)))
 
     def limit(self, backend: Backend) -> float:
         return min(self._limits[backend].limit, backend.max_concurrent or math.inf)
 
     def enter(self, backend: Backend, *, is_limited: bool) -> bool:
         """False if there is no room."""
-        return self._peers.count(LOAD, backend.column).take(self.limit(backend) if is_limited else math.inf)
+        return self._peers.count(REQUESTS, backend.column).take(
+            self.limit(backend) if is_limited else math.inf
+        )
 
     def leave(self, backend: Backend) -> None:
-        self._peers.count(LOAD, backend.column).add(-1)
+        self._peers.count(REQUESTS, backend.column).add(-1)
 
     def note_success(self, backend: Backend, load: int) -> None:
         known = self._limits[backend]

@@ -12,7 +12,7 @@ BEHIND_SINCE = 15  # The earliest of their last reads. Zero if none is behind.
 RETRY_BUDGET_COLUMN = 2
 
 # Of a backend, or of a key.
-LOAD = 8
+REQUESTS = 8
 
 # Of a backend.
 RESCUES = 9  # The permits that are out.
