@@ -146,6 +146,14 @@ async def test_a_newcomer_leaves_the_room_to_one_that_waits_in_another_worker(cr
     assert await order_of(crew, waiting, {"newcomer": newcomer}) == ["newcomer"]
 
 
+async def test_one_clients_requests_keep_their_order_with_no_word_from_control(crew):  # noqa: F811
+    one, two, _ = await crew.start(max_concurrent=1)
+    running = await one.begin()
+    waiting = {name: await each.begin() for name, each in {1: one, 2: two, 3: one, 4: one, 5: two}.items()}
+    crew.cut()
+    assert await order_of(crew, running, waiting) == [1, 2, 3, 4, 5]
+
+
 async def test_nobody_leaves_room_for_a_request_that_would_not_take_it(crew):  # noqa: F811
     one, two, _ = await crew.start(backends=2, max_concurrent=1)
     running = await one.begin()

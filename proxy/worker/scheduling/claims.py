@@ -2,17 +2,24 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from proxy.link.backend import Backend
-from proxy.worker.shared.cells import ARRIVED_AT, TURN_AT, WAITING
+from proxy.worker.shared.cells import ARRIVED_AT, CLIENT, TURN_AT, WAITING
 from proxy.worker.shared.peers import Peers
 
-# When a request's line went to the back, and when the request joined it. The least goes first.
-Turn = tuple[float, float]
-
 RESCUES_TURN = -1.0
-NEWCOMER: Turn = (math.inf, math.inf)
-NEW_RESCUE: Turn = (RESCUES_TURN, math.inf)
+
+
+class Turn(NamedTuple):
+    """The earliest goes first."""
+
+    at: float  # When the request's line last went to the back.
+    arrived_at: float
+    client: int = 0  # A checksum of its name.
+
+
+NEWCOMER, NEW_RESCUE = Turn(math.inf, math.inf), Turn(RESCUES_TURN, math.inf)
 
 
 class Claims:
@@ -29,7 +36,7 @@ class Claims:
                 claims[backend] = ahead + size, first
         for backend, (size, turn) in claims.items():
             cells = self._table.own_column(backend.column)
-            cells[TURN_AT], cells[ARRIVED_AT] = turn
+            cells[TURN_AT], cells[ARRIVED_AT], cells[CLIENT] = turn
             cells[WAITING] = size
         for backend in self.backends:
             if backend not in claims:
@@ -40,5 +47,12 @@ class Claims:
         """How many wait for this backend, in the workers whose first turn comes before this one."""
         if not self._table.total(WAITING, backend.column):
             return 0
-        rows = self._peers.awake(backend.column)
-        return int(sum(row[WAITING] for row in rows if (row[TURN_AT], row[ARRIVED_AT]) < turn))
+        claims = [
+            (row[CLIENT], row[TURN_AT], row[ARRIVED_AT], row[WAITING])
+            for row in self._peers.awake(backend.column)
+            if row[WAITING]
+        ]
+        # A worker hears late of a turn that its client took in another, so the latest that any knows counts.
+        latest = {client: at for client, at, _, _ in sorted(claims)}
+        own = max(turn.at, latest.get(turn.client, turn.at)), turn.arrived_at
+        return int(sum(size for client, _, arrived_at, size in claims if (latest[client], arrived_at) < own))

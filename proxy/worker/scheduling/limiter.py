@@ -1,6 +1,7 @@
 """Counts and limits all workers' requests on each backend. One that is out of file descriptors gets fewer."""
 
 import math
+from functools import cache, partial
 from time import monotonic
 
 from msgspec import Struct
@@ -42,25 +43,23 @@ def is_out_of_descriptors(backend: Backend) -> bool:
 class ConcurrencyLimiter:
     def __init__(self, fleet: FleetCopy, peers: Peers, log: FilteringBoundLogger) -> None:
         self._fleet, self._peers, self._log = fleet, peers, log
-        self._each = peers.table.each
+        self._requests = cache(partial(peers.count, REQUESTS))  # By column.
         self._limits = PerBackend(DescriptorLimit)
         fleet.subscribe(self._on_change)
         fleet.on(DescriptorLimit, self._adopt)
 
     def load(self, backend: Backend) -> int:
-        return int(sum(self._each(REQUESTS, backend.column)))
+        return self._requests(backend.column).total
 
     def limit(self, backend: Backend) -> float:
         return min(self._limits[backend].limit, backend.max_concurrent or math.inf)
 
     def enter(self, backend: Backend, *, is_limited: bool) -> bool:
         """False if there is no room."""
-        return self._peers.count(REQUESTS, backend.column).take(
-            self.limit(backend) if is_limited else math.inf
-        )
+        return self._requests(backend.column).take(self.limit(backend) if is_limited else math.inf)
 
     def leave(self, backend: Backend) -> None:
-        self._peers.count(REQUESTS, backend.column).add(-1)
+        self._requests(backend.column).add(-1)
 
     def note_success(self, backend: Backend, load: int) -> None:
         known = self._limits[backend]

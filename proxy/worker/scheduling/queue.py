@@ -68,7 +68,7 @@ class _Waiter:
 
     @property
     def turn(self) -> Turn:
-        return self.line.turn_at, self.arrived_at
+        return Turn(self.line.turn_at, self.arrived_at, _checksum(self.line.client))
 
 
 class Queue:

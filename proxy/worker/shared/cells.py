@@ -17,4 +17,4 @@ REQUESTS = 8
 # Of a backend.
 RESCUES = 9  # The permits that are out.
 WAITING = 10  # The queued requests that would take room on it.
-TURN_AT, ARRIVED_AT = 11, 12  # The turn of the first of them.
+TURN_AT, ARRIVED_AT, CLIENT = 11, 12, 13  # The turn of the first of them.
