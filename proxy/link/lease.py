@@ -13,6 +13,9 @@ from proxy.link.traffic import ANSWERING, BACKLOG_AT, LEASES, OUTPUT_AT, TASK, T
 if TYPE_CHECKING:
     from proxy.link.backend import Backend
 
+# A worker may have yet to hear of a drain, and a request that it was just given a slot for has no lease yet.
+LEASE_LAG = 0.05
+
 
 class ActiveRequest(Protocol):
     """What control can do to a request that is on a backend."""

@@ -15,11 +15,11 @@ from proxy.control.supervise.drivers.base import DriverError
 from proxy.control.workers import Workers
 from proxy.engine.client import EngineClient
 from proxy.link.backend import Change, Drain
+from proxy.link.lease import LEASE_LAG
 from proxy.link.link import Link
 from proxy.policy.rollout import plan_drain
 from proxy.policy.state import UP, State
 
-LEASE_LAG = 0.05  # A request that was just given this backend has no lease yet.
 LOOK_EVERY = 0.25
 CAUSE_TIMEOUT = 3.0
 MODELS_TIMEOUT = 2.0

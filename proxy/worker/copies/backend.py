@@ -34,6 +34,7 @@ class BackendCopy(Backend):
         self._traffic.begin_counting(is_new_backend=True)
         self._unheard: tuple[float, Failure] | None = None  # A report that control has yet to take up.
         self._canary_wanted_at = NEVER
+        self._may_have_missed_orders = False
 
     @property
     def evidence(self) -> Evidence:
@@ -42,31 +43,39 @@ class BackendCopy(Backend):
     def apply(self, update: Update) -> None:
         before, evidence = self._given, self._evidence
         self._given, self._given_observed = update.snapshot or before, update.observed or self._given_observed
+        if self._may_have_missed_orders and self._given.deaths > before.deaths:
+            self.evict_requests(Failure(FailureKind.DEAD, self._given.reason))
+        self._may_have_missed_orders = False
         if update.run != self._traffic.run:
             self._traffic = Traffic(self._table, self.column, update.run, self._traffic)
             self._traffic.begin_counting(is_new_backend=False)
             self._evidence = _CopiedEvidence(self._given_observed, self._traffic)
             self._unheard, self._canary_wanted_at = None, NEVER
-        self._review(is_news=update.snapshot is not None)
+        self._review()
         if self._given.state is not before.state:
             self._fleet.announce(Change(self, before.state, self._given.state, self._given.reason, evidence))
 
-    def repeat_report(self) -> None:
-        """To a new control."""
-        self._canary_wanted_at = NEVER
+    def evict_requests(self, failure: Failure) -> None:
+        for lease in list(self._traffic.leases):
+            lease.request.evict(failure)
+
+    def meet_new_control(self) -> None:
+        """What was said between the two controls may be lost, in either direction."""
+        self._canary_wanted_at, self._may_have_missed_orders = NEVER, True
         if self._unheard:
-            self._control.send(Failed(self.column, self._traffic.run, self._unheard[1]))
+            self._control.send(Failed(self.column, self._traffic.run, self._unheard[1], self._unheard[0]))
 
     def report(self, failure: Failure) -> None:
         """It is suspect here at once, so that no request waits for control to say so."""
-        self._control.send(Failed(self.column, self._traffic.run, failure))
+        now = monotonic()
+        self._control.send(Failed(self.column, self._traffic.run, failure, now))
         if self._unheard:
             self._unheard = self._unheard[0], failure
         elif self.state is State.READY:
-            self._unheard = monotonic(), failure
-            self._canary_wanted_at = self._unheard[0]
-            self._review(is_news=True)
-            asyncio.get_running_loop().call_later(VERDICT_WAIT, self._keep_reviewing, self._unheard[0])
+            self._unheard = now, failure
+            self.request_probes(canary=True)  # Control sends none for a backend that it suspects already.
+            self._review()
+            asyncio.get_running_loop().call_later(VERDICT_WAIT, self._keep_reviewing, now)
 
     def report_sidecar(self, report: Report | None) -> None:
         self._control.send(SidecarSaid(self.column, report))
@@ -85,13 +94,13 @@ class BackendCopy(Backend):
 
     def _keep_reviewing(self, reported_at: float) -> None:
         if self._unheard and self._unheard[0] == reported_at:
-            self._review(is_news=True)
+            self._review()
             asyncio.get_running_loop().call_later(VERDICT_WAIT, self._keep_reviewing, reported_at)
 
-    def _review(self, *, is_news: bool) -> None:
-        was_suspect = self.state is State.SUSPECT
+    def _review(self) -> None:
+        was_unheard = self._unheard is not None
         self._combine()
-        if is_news or was_suspect:
+        if was_unheard:
             self._fleet.changed.fire()
         self.changed.fire()
 

@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 from proxy.link.backend import Backend, Change
 from proxy.link.per_backend import PerBackend
 from proxy.policy.evidence import Canary
+from proxy.policy.poison import LOG_LAG
 from proxy.policy.state import UP, State
 from proxy.worker.copies.fleet import FleetCopy
 from proxy.worker.shared.cells import REQUESTS
@@ -72,6 +73,16 @@ class ConcurrencyLimiter:
             self._set_limit(backend, raised if raised <= 2 * known.crowd else math.inf)
         elif had_failures:
             self._peers.tell(known)
+
+    async def await_log(self, backend: Backend, sent_at: float) -> None:
+        """The line that explains a failure comes by way of control, and so may trail it."""
+        room = self._rooms[backend]
+
+        def is_read() -> bool:
+            found = backend.diagnosis if is_out_of_descriptors(backend) else None
+            return found is None or sent_at < room.lowered_at or found.sightings > room.sightings
+
+        await backend.changed.until(is_read, LOG_LAG)
 
     def lower_limit_if_crowded(self, backend: Backend, sent_at: float, load: int) -> bool:
         """Whether a live engine failed a request for want of descriptors. If so, it gets fewer."""
