@@ -76,11 +76,13 @@ class ConcurrencyLimiter:
 
     async def await_log(self, backend: Backend, sent_at: float) -> None:
         """The line that explains a failure comes by way of control, and so may trail it."""
-        room = self._rooms[backend]
 
         def is_read() -> bool:
-            found = backend.diagnosis if is_out_of_descriptors(backend) else None
-            return found is None or sent_at < room.lowered_at or found.sightings > room.sightings
+            known, found = (
+                self._limits[backend],
+                backend.diagnosis if is_out_of_descriptors(backend) else None,
+            )
+            return found is None or sent_at < known.lowered_at or found.sightings > known.sightings
 
         await backend.changed.until(is_read, LOG_LAG)
 
@@ -115,6 +117,7 @@ class ConcurrencyLimiter:
         known = self._limits[backend]
         if told.deaths == backend.deaths and told.changed_at >= known.changed_at:
             self._limits[backend] = told
+            backend.changed.fire()
             if told.limit != known.limit:
                 self._fleet.changed.fire()
 
