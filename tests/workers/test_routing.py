@@ -65,16 +65,16 @@ async def test_failures_and_successes_in_all_workers_make_one_streak(crew, monke
         await crew.settle()
 
     async def used():
-        return {await place(each) for each in members for _ in range(2)}
+        return [{await place(each), await place(each)} for each in members]
 
     await fail(one)
     await fail(two)
     three.scheduler.note_success(Slot(three.fleet.find("gpu-0"), 1))
     await crew.settle()
     for member in members:
-        assert await used() == {"gpu-0", "gpu-1"}
+        assert await used() == [{"gpu-0", "gpu-1"}] * 3
         await fail(member)
-    assert await used() == {"gpu-1"}
+    assert await used() == [{"gpu-1"}] * 3
 
 
 async def test_a_worker_that_never_saw_a_stored_response_knows_that_it_is_gone(stage):
