@@ -63,7 +63,7 @@ async def test_the_limit_on_open_files_is_raised(stage):
 @pytest.mark.usefixtures("forked_engines")
 async def test_out_of_descriptors_it_stays_up_and_blames_no_engine(stage):
     """As when the whole machine has none left, which no reserve can prevent."""
-    proxy = await stage.run("--token-delay", 0.03, health={"canary_interval": 0.1})
+    proxy = await stage.run("--token-delay", 0.03, health={"canary_interval": 0.1}, workers=1)
     await proxy.await_features(1)
     (soft, hard), refusals = proxy.worker.rlimit(resource.RLIMIT_NOFILE), []
 
