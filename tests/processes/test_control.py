@@ -107,7 +107,7 @@ async def test_an_incident_that_is_open_is_closed_by_the_next_control(stage):
 async def test_a_back_off_goes_on_and_the_engine_keeps_its_temporary_cache(stage):
     (caches := stage.directory / "caches").touch()
     backends = [{"name": "gpu", "command": ["sh", "-c", f"echo $TRITON_CACHE_DIR >> {caches}", "{port}"]}]
-    slow, unusable = {"backoff": 600, "max_backoff": 600}, str(caches / "state")
+    slow, unusable = {"backoff": 60, "max_backoff": 60}, str(caches / "state")
     proxy = await stage.lifeline("serve", backends=backends, restart=slow, state_dir=unusable, ready=False)
     await proxy.await_state("restarting")
     await eventually(lambda: not proxy.control.children())
