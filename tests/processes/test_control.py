@@ -85,7 +85,7 @@ async def test_without_control_a_worker_resumes_on_another_replica_and_answers_p
 
 
 async def test_an_incident_that_is_open_is_closed_by_the_next_control(stage):
-    proxy = await stage.run()
+    proxy = await stage.run(restart={"max_failed_starts": 1})
     operator = Operator(proxy)
     await operator.post("/pause")
     await proxy.fault("replica-0", "die", cause=CUDA_ERROR)
@@ -102,6 +102,7 @@ async def test_an_incident_that_is_open_is_closed_by_the_next_control(stage):
     assert incident["recovery_seconds"] > 0
     assert status["backends"][0]["deaths"] == await proxy.metric("lifeline_engine_deaths_total") == 1
     assert len(await proxy.logs("incident")) == 1
+    assert "failed" not in await proxy.history("replica-0")  # A death after serving is no failed start.
 
 
 async def test_a_back_off_goes_on_and_the_engine_keeps_its_temporary_cache(stage):

@@ -81,7 +81,7 @@ async def test_an_operators_restart_still_overrides_the_pause(stage):
 
     await kill_control(proxy)
 
-    await proxy.await_state("starting")
+    await proxy.logged("backend starting")
 
 
 async def test_a_stream_that_hangs_on_a_removed_backend_still_moves(stage):

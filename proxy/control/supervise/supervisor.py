@@ -49,6 +49,7 @@ class Supervision(Struct):
     is_condemned: bool
     spared: tuple[float, float]  # From and until.
     history: History
+    served_at: float | None
     started_at: float | None
     next_start_at: float | None
 
@@ -101,6 +102,7 @@ class Supervisor:
             self._backend.is_condemned,
             self._backend.spared,
             self._history,
+            self._served_at,
             self.started_at,
             self.next_start_at,
         )
@@ -111,7 +113,11 @@ class Supervisor:
         self._backend.set_condemned(was.is_condemned)
         self._backend.set_spared(*was.spared)
         self._order, self._is_ordered, self._history = was.order, was.is_ordered, was.history
-        self.started_at, self.next_start_at = was.started_at, was.next_start_at
+        self._served_at, self.started_at, self.next_start_at = (
+            was.served_at,
+            was.started_at,
+            was.next_start_at,
+        )
 
     async def run(self, launch_error: DriverError | None = None) -> None:
         """Keeps the launched engine running, until cancelled. A launch that failed is tried again."""
