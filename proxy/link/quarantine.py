@@ -58,7 +58,9 @@ class Quarantine:
         return self._entries.get(fingerprint)
 
     def add(self, entry: Entry) -> None:
-        self._entries[entry.fingerprint] = entry
+        """The first entry stands: two workers may each find a copy guilty."""
+        self._expire()
+        self._entries.setdefault(entry.fingerprint, entry)
         if len(self._entries) > MAX_ENTRIES:
             del self._entries[next(iter(self._entries))]
         kept = 0

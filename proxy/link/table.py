@@ -19,6 +19,7 @@ HEARTBEAT = 0
 WORKER = 1  # A worker's number, which no other has had. Zero in any other row.
 BUSY = 2  # The share of a core that it has lately used.
 IN_FLIGHT = 3
+# 48 to 55 are those of `proxy.worker.poison.peers`.
 FIRST_COLUMN = 4
 
 _END = 0  # In the top process's own row: the index at which the rows in use end.

@@ -2,8 +2,8 @@
 
 from bisect import insort
 from collections.abc import Callable, Collection, Sized
-from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
 from typing import Generic, Protocol, TypeVar
 
 from proxy.diagnose.diagnosis import Diagnosis, Scope
@@ -17,6 +17,7 @@ HEAD_START = 0.4
 LOG_LAG = 0.25  # A death's cause, its other suspects and other deaths with it are known this soon after.
 AT_ONCE = 0.5  # A SIGKILL comes from outside, so it points to a request only if it follows this closely.
 MANY_DEATHS = 6
+LIFETIME = 3600.0  # Of strikes, for a client that gave up and may try again.
 LIVES = (Liveness.ALIVE, Liveness.UNPROVEN)
 
 
@@ -24,7 +25,24 @@ class Request(Protocol):
     def fit_backends(self) -> Sized: ...
 
 
-class Manner(Enum):
+@dataclass(frozen=True, slots=True)
+class Place(Generic[B]):
+    """Where a suspect is being tried."""
+
+    backend: B
+    passes_at: float | None = None  # If that lives until then. Only for a request that is not streamed.
+
+
+class Copies(Request, Protocol[B]):
+    """Those of a suspect that clients wait for at another worker."""
+
+    place: Place[B] | None
+
+    def are_known(self) -> bool:
+        """False if that worker has ended or cannot be heard. Nobody waits for them then."""
+
+
+class Manner(StrEnum):
     """How an engine failed. One request kills in one way."""
 
     HUNG = auto()
@@ -54,6 +72,7 @@ class Death(Generic[B]):
     first_retry_at: float | None = None
     on_trial: "Suspect[B] | None" = None
     is_judged: bool = False
+    run: int = 0  # The number of its backend's deaths before it.
 
     @property
     def is_explained(self) -> bool:
@@ -71,36 +90,53 @@ class Death(Generic[B]):
     def confirm(self, now: float) -> None:
         self.confirmed_at = self.confirmed_at or now
 
+    def recall(
+        self, command: str, confirmed_at: float, diagnosis: Diagnosis | None, incident: str | None
+    ) -> None:
+        """What another worker saw of it, which may have been before this one began."""
+        self.command, self.confirmed_at = command, min(self.confirmed_at or confirmed_at, confirmed_at)
+        self.diagnosis, self.incident = self.diagnosis or diagnosis, self.incident or incident
+
     def excuse(self) -> None:
         self.has_culprit = True
 
-    def accuse(self, recent_deaths: Collection["Death[B]"]) -> None:
+    def accuse(self, recent_deaths: Collection["Death[B]"]) -> "Suspect[B] | None":
         """Once only, gives `rivals` to the one among its suspects, if any, that has enough against it."""
         repeaters = {each: strikes for each in self.suspects if len(strikes := each.counted) > 1}
         # One that is not streamed may have passed its danger unseen.
         in_danger = [
             each for each, (*old, new) in repeaters.items() if any(new.age < s.survival_time for s in old)
         ]
-        was_judged, self.is_judged = self.is_judged, True
-        if was_judged or not (candidates := in_danger or list(repeaters)):
-            return
+        if self.is_judged or not (candidates := in_danger or list(repeaters)):
+            return self.judge(None, [])
         accused = max(candidates, key=lambda each: (len(repeaters[each]), repeaters[each][0].arrived_at))
-        if is_enough(repeaters[accused], recent_deaths, is_alone=len(candidates) == 1):
-            came_later = self.suspects[self.suspects.index(accused) :]
-            accused.rivals = list({*candidates, *came_later} - {accused})
+        if not is_enough(repeaters[accused], recent_deaths, is_alone=len(candidates) == 1):
+            return self.judge(None, [])
+        came_later = self.suspects[self.suspects.index(accused) :]
+        return self.judge(accused, list({*candidates, *came_later} - {accused}))
 
-    def take_turn(
+    def judge(self, accused: "Suspect[B] | None", rivals: list["Suspect[B]"]) -> "Suspect[B] | None":
+        """The first judgement stands, whichever worker made it."""
+        if accused and not self.is_judged:
+            accused.rivals = rivals
+        self.is_judged = True
+        return accused
+
+    def give_turn(self, suspect: "Suspect[B]") -> None:
+        self.on_trial = suspect
+
+    def is_turn_of(
         self, suspect: "Suspect[B]", now: float, is_on_its_way: Callable[["Suspect[B]"], bool]
     ) -> bool:
         """After one death they go together, behind the last to arrive. After two they go one by one."""
         if len(suspect.counted) > 1:
             ahead = self.on_trial
-            if ahead is None or not is_on_its_way(ahead) or ahead.strikes[-1].death is not self:
-                self.on_trial = suspect
-            return self.on_trial is suspect
+            if ahead is None or ahead is suspect:
+                return True
+            return not is_on_its_way(ahead) or ahead.strikes[-1].death is not self
         if self.first_retry_at is not None and now - self.first_retry_at > HEAD_START:
             return True
-        able = (each for each in reversed(self.suspects) if any(call.fit_backends() for call in each.calls))
+        able = (each for each in reversed(self.suspects) if any(call.fit_backends() for call in each.awaited))
         return next((each for each in able if len(each.counted) == 1), None) is suspect
 
 
@@ -151,9 +187,20 @@ class Suspect(Generic[B]):
     strikes: list[Strike[B]] = field(default_factory=list)
     rivals: list["Suspect[B]"] | None = None  # Once it is accused: those that may have done it instead.
     verdict: Verdict = Verdict.SUSPECTED
-    calls: set[Request] = field(default_factory=set)  # The copies that clients now wait for.
-    backend: B | None = None  # The one that has it now.
-    passes_at: float | None = None  # If that one lives until then. Only for a request that is not streamed.
+    calls: set[Request] = field(default_factory=set)  # The copies that this worker's clients now wait for.
+    own_place: Place[B] | None = None
+    elsewhere: dict[int, Copies[B]] = field(default_factory=dict)  # By the number of each other worker.
+    owner: int = 0  # The number of the worker that records its verdict.
+
+    @property
+    def awaited(self) -> list[Request]:
+        """Its copies in all workers."""
+        return [*self.calls, *(each for each in self.elsewhere.values() if each.are_known())]
+
+    @property
+    def place(self) -> Place[B] | None:
+        others = (each.place for each in self.elsewhere.values() if each.place and each.are_known())
+        return self.own_place or next(others, None)
 
     @property
     def counted(self) -> list[Strike[B]]:
@@ -167,33 +214,52 @@ class Suspect(Generic[B]):
 
     def is_guilty_beside(self, rivals: list["Suspect[B]"]) -> bool:
         """Once they have run. A rival whose client has left is not cleared: only a third death can tell."""
-        is_sure = all(each.verdict is Verdict.CLEARED or each.calls for each in rivals)
+        is_sure = all(each.verdict is Verdict.CLEARED or each.awaited for each in rivals)
         return len(self.counted) > (1 if is_sure else 2)
 
+    def strike_for(self, death: Death[B]) -> Strike[B] | None:
+        return next((each for each in self.strikes if each.death is death), None)
+
     def add_strike(self, strike: Strike[B]) -> None:
-        if all(known.death is not strike.death for known in self.strikes):
-            self.strikes.append(strike)
+        """Of its copies on one engine, the first to fail counts. So the order of the news does not matter."""
+        death = strike.death
+        if (known := self.strike_for(death)) is None:
             self.verdict, self.rivals = Verdict.SUSPECTED, None
-            insort(strike.death.suspects, self, key=lambda each: each.strikes[-1].arrived_at)
+        elif known.at <= strike.at:
+            return
+        else:
+            self.strikes.remove(known)
+            death.suspects.remove(self)
+        insort(self.strikes, strike, key=lambda each: each.at)
+        insort(death.suspects, self, key=lambda each: (each.strike_for(death) or strike).arrived_at)
+
+    def claim(self, worker: int) -> None:
+        """Of the workers that give it strikes, all come to take the oldest for its owner."""
+        self.owner = min(self.owner or worker, worker)
 
     def skip_turn(self) -> None:
         self.verdict = Verdict.UNTRIED
 
     def go_to(self, backend: B) -> None:
-        self.backend = backend
+        if self.own_place is None or self.own_place.backend is not backend:
+            self.own_place = Place(backend)
+
+    def note_retry(self, at: float) -> None:
+        for strike in self.strikes:
+            strike.death.first_retry_at = strike.death.first_retry_at or at
 
     def note_sent(self, now: float, *, is_stream: bool) -> None:
-        for strike in self.strikes:
-            strike.death.first_retry_at = strike.death.first_retry_at or now
-        if not is_stream:
-            self.passes_at = now + max(each.survival_time for each in self.strikes)
+        self.note_retry(now)
+        if self.own_place and not is_stream:
+            passes_at = now + max(each.survival_time for each in self.strikes)
+            self.own_place = replace(self.own_place, passes_at=passes_at)
 
     def leave(self, backend: B) -> None:
-        if self.backend is backend:
-            self.backend = self.passes_at = None
+        if self.own_place and self.own_place.backend is backend:
+            self.own_place = None
 
     def close(self, verdict: Verdict) -> None:
-        self.verdict, self.calls = verdict, set()
+        self.verdict, self.calls, self.elsewhere = verdict, set(), {}
         for strike in self.strikes:
             strike.death.suspects.remove(self)
 

@@ -31,6 +31,8 @@ from proxy.worker.handler import Handler
 from proxy.worker.history import History
 from proxy.worker.in_flight import InFlight
 from proxy.worker.poison.detector import PoisonDetector
+from proxy.worker.poison.peers import Peers
+from proxy.worker.poison.suspects import Suspects
 from proxy.worker.realtime import Realtime
 from proxy.worker.record.recorder import Recorder
 from proxy.worker.request import ClientRequest
@@ -70,7 +72,8 @@ class Worker:
         stored = StoredResponses(fleet, client)
         router = Router(live, directory, stored, recorder)
         scheduler = Scheduler(fleet, ConcurrencyLimiter(fleet, logs.log), live)
-        poison = PoisonDetector(fleet, QuarantineCopy(control), scheduler, live, recorder)
+        suspects = Suspects(fleet, Peers(table, control), recorder)
+        poison = PoisonDetector(fleet, QuarantineCopy(control), scheduler, live, suspects)
         reporter = HopReporter(fleet, member.root.instance, member.root.started_at)
         self._endpoints = Endpoints(live, fleet, reporter, FromControl(control, self.in_flight))
         self._response_deps = ResponseDeps(live, cors, Buffers(live), self.descriptors)

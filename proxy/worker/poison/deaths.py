@@ -6,6 +6,7 @@ from proxy.apis.failures import FailureKind
 from proxy.diagnose.diagnosis import Scope
 from proxy.link.backend import Backend
 from proxy.link.per_backend import PerBackend
+from proxy.policy.evidence import Evidence
 from proxy.policy.poison import EVENTS_TO_PASS, Death, Manner, Strike
 from proxy.policy.sidecar import diagnosis_in
 from proxy.policy.state import DOWN
@@ -29,7 +30,7 @@ class Deaths:
         by_run = self._by_run[backend]
         by_run.pop(run - KEPT, None)
         if run not in by_run:
-            by_run[run] = Death(backend, backend.command)
+            by_run[run] = Death(backend, backend.command, run=run)
         return by_run[run]
 
     def observe(self, backend: Backend) -> None:
@@ -45,9 +46,11 @@ class Deaths:
             diagnosis, incident = diagnosis_in(report) or death.diagnosis, death.incident or report.incident
             death.learn(diagnosis, incident, on_purpose=death.on_purpose or report.on_purpose)
 
+    def kept(self, backends: list[Backend]) -> list[Death[Backend]]:
+        return [each for one in backends for each in self._by_run[one].values()]
+
     def unexplained(self, backends: list[Backend]) -> list[Death[Backend]]:
-        deaths = (each for one in backends for each in self._by_run[one].values())
-        since = monotonic() - RECENT
+        deaths, since = self.kept(backends), monotonic() - RECENT
         return [each for each in deaths if (each.confirmed_at or since) > since and not each.is_explained]
 
     def strikes(self, call: Call, failures: list[FailedAttempt]) -> list[Strike[Backend]]:
@@ -60,6 +63,10 @@ class Deaths:
         age = max(failed.outlived, 0) if stopped_before else failed.age
         young = RECENTLY_ARRIVED if found and found.scope is Scope.REQUEST else JUST_ARRIVED
         is_early = events < EVENTS_TO_PASS if call.request.intent.stream else age < young
-        evidence = backend.evidence if backend.deaths == failed.deaths_before else None
-        death = self.of(backend, failed.deaths_before)
-        return Strike(death, failed.at - failed.age, failed.at, age, events, is_early, manner, evidence)
+        death, arrived_at = self.of(backend, failed.deaths_before), failed.at - failed.age
+        return Strike(death, arrived_at, failed.at, age, events, is_early, manner, evidence_for(death))
+
+
+def evidence_for(death: Death[Backend]) -> Evidence | None:
+    """None once its engine can no longer prove alive."""
+    return death.backend.evidence if death.backend.deaths == death.run else None

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 
 from proxy.apis.errors import ProxyError
@@ -13,20 +12,17 @@ from proxy.link.backend import VERDICT_WAIT, Backend, Change
 from proxy.link.fleet import Fleet
 from proxy.link.quarantine import Entry
 from proxy.policy import poison
-from proxy.policy.poison import LIVES, LOG_LAG, Verdict, may_be_chance
+from proxy.policy.poison import LIFETIME, LIVES, LOG_LAG, Verdict, may_be_chance
 from proxy.policy.state import State
 from proxy.worker.call import Call
 from proxy.worker.copies.quarantine import QuarantineCopy
 from proxy.worker.history import FailedAttempt
-from proxy.worker.poison.deaths import Deaths
+from proxy.worker.poison.suspects import Suspects
 from proxy.worker.poison.trial import Trial
-from proxy.worker.record.recorder import Recorder
 from proxy.worker.scheduling.scheduler import Scheduler
 
 TICK = 0.05  # Longer with many suspects, since each of them polls.
 SHORTEST_TIMEOUT = 0.5  # A client that leaves sooner has changed its mind.
-LIFETIME = 3600.0  # Of strikes, for a client that gave up and may try again.
-MAX_SUSPECTS = 10_000
 
 Strike = poison.Strike[Backend]
 Suspect = poison.Suspect[Backend]
@@ -34,27 +30,27 @@ Suspect = poison.Suspect[Backend]
 
 class PoisonDetector:
     def __init__(
-        self, fleet: Fleet, quarantine: QuarantineCopy, scheduler: Scheduler, live: Live, recorder: Recorder
+        self, fleet: Fleet, quarantine: QuarantineCopy, scheduler: Scheduler, live: Live, suspects: Suspects
     ) -> None:
         self._fleet = fleet
         self._quarantine = quarantine
         self._scheduler = scheduler
         self._live = live
-        self._recorder = recorder
-        self._deaths = Deaths()
-        self._suspects: dict[str, Suspect] = {}  # By fingerprint, oldest first.
-        self._late_failures: dict[str, Strike] = {}  # Of requests that are not suspects yet. Oldest first.
+        self._suspects = suspects
+        self._deaths = suspects.deaths
+        self._open = suspects.open
         self._named: set[Call] = set()  # The requests whose fingerprints have been needed.
         fleet.subscribe(self._on_change)
         quarantine.subscribe(fleet.changed.fire)  # The copies of a guilty request may be held with the rest.
 
     async def screen(self, call: Call) -> Trial | None:
         """None at once, unless the request is a suspect. Raises ProxyError for one in quarantine."""
+        if self._suspects.peers.have_spoken_lately and call.request.route.task is not None:
+            await self._suspects.peers.await_news_of(call.request)
         while (strike := self._last_strike(call)) is not None:
             await self._await_turn(call, strike)
             if self._last_strike(call) is strike:
-                suspect = self._suspects[call.request.fingerprint]
-                return Trial(call, suspect, strike, on_pass=partial(self._clear, suspect))
+                return Trial(call, self._open[call.request.fingerprint], strike, self._suspects)
         return None
 
     async def may_send(self, call: Call, backend: Backend, trial: Trial | None) -> bool:
@@ -75,7 +71,7 @@ class PoisonDetector:
             return
         name = request.fingerprint
         self._named.add(call)
-        suspect, last = self._suspects.get(name), strikes[0]
+        suspect, last = self._open.get(name), strikes[0]
         if self._quarantine.find(name) or (suspect and trial and trial.engine_was_broken):
             return
         if not last.is_early:  # Then it counts only as a repeat. Without events, any point may be the same.
@@ -86,23 +82,19 @@ class PoisonDetector:
             ]
             if len(strikes) == 1:
                 return
-        suspect = self._suspects.setdefault(
-            name, Suspect(name, request.route.label, request.id, request.key_name)
-        )
-        suspect.calls.add(call)
-        for strike in strikes:
-            suspect.add_strike(strike)
-        self._recorder.suspected(failed.backend, suspect)
-        if len(self._suspects) > MAX_SUSPECTS:
-            self._close(next(iter(self._suspects.values())), Verdict.UNTRIED)
+        suspect = suspect or Suspect(name, request.route.label, request.id, request.key_name)
+        self._suspects.add_strikes(suspect, strikes, call)
 
     def note_end(self, call: Call, *, is_answered: bool) -> None:
         if call in self._named:
             self._named.remove(call)
+            name = call.request.fingerprint
             if is_answered:
-                self._late_failures.pop(call.request.fingerprint, None)
-            if suspect := self._suspects.get(call.request.fingerprint):
-                suspect.calls.discard(call)
+                self._suspects.swap_late_failure(name, None)
+            else:
+                self._suspects.peers.expect_retry(name)
+            if suspect := self._open.get(name):
+                self._suspects.remove_call(suspect, call)
 
     def excuse_death(self, backend: Backend) -> None:
         """Its engine is about to be broken on purpose."""
@@ -112,39 +104,39 @@ class PoisonDetector:
         """Returns its refusal. `cause` and `incident` are given if it was a sidecar that found it guilty."""
         request, settings = call.request, self._live.settings.poison
         name = request.fingerprint
-        suspect = self._suspects.get(name) or Suspect(name, request.route.label, request.id)
+        self._named.add(call)
+        suspect = self._open.get(name) or Suspect(name, request.route.label, request.id)
         deaths = [strike.death for strike in suspect.counted]
         for death in reversed(deaths):
             cause = cause or (death.diagnosis.cause if death.diagnosis else None)
             incident = incident or death.incident
-            death.excuse()
         named = name, suspect.route, suspect.request_id, cause or "unknown", incident
         since, body = time.time(), request.message.body if settings.keep_requests else None
         commands = frozenset(death.command for death in deaths)
         entry = Entry(*named, since, since + settings.quarantine_for, commands, body=body)
         if settings.enabled:
             self._quarantine.add(entry)
-        self._close(suspect, Verdict.QUARANTINED)
+        self._suspects.convict(suspect, deaths)
         return self._quarantine.refuse(entry)
 
     def _last_strike(self, call: Call) -> Strike | None:
         """Costs nothing while no request is in question. Raises ProxyError for one in quarantine."""
-        if not (self._suspects or self._quarantine) or call.request.route.task is None:
+        if not (self._open or self._quarantine) or call.request.route.task is None:
             return None
         name = call.request.fingerprint
         self._named.add(call)
         if entry := self._quarantine.find(name):
             raise self._quarantine.refuse(entry)
-        for suspect in (next(iter(self._suspects.values()), None), self._suspects.get(name)):
+        for suspect in (next(iter(self._open.values()), None), self._open.get(name)):
             self._review(suspect)
-        if (suspect := self._suspects.get(name)) is None:
+        if (suspect := self._open.get(name)) is None:
             return None
-        suspect.calls.add(call)
+        self._suspects.add_call(suspect, call)
         return suspect.counted[-1]
 
     async def _await_turn(self, call: Call, strike: Strike) -> None:
         """Returns early if `strike` is no longer its last. Raises ProxyError."""
-        suspect, death, settings = self._suspects[call.request.fingerprint], strike.death, self._live.settings
+        suspect, death, settings = self._open[call.request.fingerprint], strike.death, self._live.settings
         longest = settings.hold.timeout
 
         async def until(is_over: Callable[[], object], timeout: float, *, to_be_sent: bool = False) -> bool:
@@ -160,29 +152,32 @@ class PoisonDetector:
             return False
 
         await until(lambda: monotonic() - strike.at > LOG_LAG, LOG_LAG)
-        if len(suspect.counted) > 1 and await until(lambda: _is_settled(strike), longest):
-            death.accuse(self._deaths.unexplained(call.pool.backends))
-            if (rivals := suspect.rivals) is not None:
-                have_run = await until(lambda: not any(map(_is_on_its_way, rivals)), longest)
-                if have_run and suspect.is_guilty_beside(rivals):
-                    raise self.quarantine(call)
+        is_judged = len(suspect.counted) > 1 and await until(
+            lambda: _is_settled(strike) and self._suspects.judge(death, call.pool.backends), longest
+        )
+        if is_judged and (rivals := suspect.rivals) is not None:
+            have_run = await until(lambda: not any(map(_is_on_its_way, rivals)), longest)
+            if have_run and suspect.is_guilty_beside(rivals):
+                raise self.quarantine(call)
         await until(lambda: not _spares_last_replica(call, strike), 0.8 * longest)
         timeout, strikes = settings.poison.max_wait - LOG_LAG, suspect.counted
         if len(strikes) > 1 and not may_be_chance(strikes, self._deaths.unexplained(call.pool.backends)):
             timeout = max(timeout, longest)  # A death under a group would name nobody.
         has_turn = await until(
-            lambda: death.take_turn(suspect, monotonic(), _is_on_its_way), timeout, to_be_sent=True
+            lambda: (
+                death.is_turn_of(suspect, monotonic(), _is_on_its_way)
+                and self._suspects.take_turn(suspect, death)
+            ),
+            timeout,
+            to_be_sent=True,
         )
         if not has_turn and self._last_strike(call) is strike:
             suspect.skip_turn()
-        call.target.prefer(suspect.backend)
+        call.target.prefer(place.backend if (place := suspect.place) else None)
 
     def _recall(self, call: Call, last: Strike) -> list[Strike]:
         """Its failures so far. The last is kept, since it may be the client that tries again."""
-        before = self._late_failures.pop(call.request.fingerprint, None)
-        self._late_failures[call.request.fingerprint] = last
-        if len(self._late_failures) > MAX_SUSPECTS:
-            del self._late_failures[next(iter(self._late_failures))]
+        before = self._suspects.swap_late_failure(call.request.fingerprint, last)
         own = self._deaths.strikes(call, call.history.failures)
         return [before, *own] if before and before.stands and last.at - before.at < LIFETIME else own
 
@@ -190,7 +185,7 @@ class PoisonDetector:
         self._deaths.observe(change.backend)
         if change.new is State.READY:
             commands = {backend.command for backend in self._fleet.backends}
-            for suspect in list(self._suspects.values()):
+            for suspect in list(self._open.values()):
                 for strike in suspect.strikes:
                     if strike.death.command not in commands:
                         strike.death.excuse()
@@ -201,22 +196,9 @@ class PoisonDetector:
             for strike in suspect.strikes:
                 self._deaths.observe(strike.death.backend)
             if not suspect.counted:
-                self._close(suspect, Verdict.CLEARED)
-            elif not suspect.calls and monotonic() - suspect.strikes[-1].at > LIFETIME:
-                self._close(suspect, Verdict.UNTRIED)
-
-    def _clear(self, suspect: Suspect) -> None:
-        self._close(suspect, Verdict.CLEARED if suspect.verdict is Verdict.SUSPECTED else suspect.verdict)
-
-    def _close(self, suspect: Suspect, verdict: Verdict) -> None:
-        if self._suspects.get(suspect.fingerprint) is not suspect:
-            return
-        del self._suspects[suspect.fingerprint]
-        suspect.close(verdict)
-        self._recorder.suspected(suspect.strikes[-1].death.backend, suspect)
-        # Most suspicions begin with the error of an engine that turns out to be alive.
-        if verdict is not Verdict.CLEARED or any(each.death.confirmed_at for each in suspect.strikes):
-            self._recorder.judged(suspect)
+                self._suspects.close(suspect, Verdict.CLEARED)
+            elif monotonic() - suspect.strikes[-1].at > LIFETIME and not suspect.awaited:
+                self._suspects.close(suspect, Verdict.UNTRIED)
 
 
 def _is_settled(strike: Strike) -> bool:
@@ -227,8 +209,10 @@ def _is_settled(strike: Strike) -> bool:
 
 def _is_on_its_way(suspect: Suspect) -> bool:
     """False once it is closed or its client has left, or its engine has outlived it."""
-    backend, passes_at = suspect.backend, suspect.passes_at
-    return bool(suspect.calls) and not (backend and passes_at and backend.liveness_since(passes_at) in LIVES)
+    if not suspect.awaited:
+        return False
+    place = suspect.place
+    return not (place and place.passes_at and place.backend.liveness_since(place.passes_at) in LIVES)
 
 
 def _spares_last_replica(call: Call, strike: Strike) -> bool:
