@@ -183,7 +183,7 @@ def restart(
 def reset(
     client: "AdminClient", backend: Backend = None, no_wait: NoWait = False, max_wait: MaxWait = None
 ) -> None:
-    """Start a failed engine now, with a clean record.
+    """Start a failed engine now, and drop its fallbacks.
 
     \b
     lifeline reset replica-0

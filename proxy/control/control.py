@@ -19,6 +19,7 @@ from proxy.control.admin.shapes import now
 from proxy.control.admin.starts import Starts
 from proxy.control.admin.status import FleetStatus
 from proxy.control.counts import Counts
+from proxy.control.decisions import Decisions, review_quarantine
 from proxy.control.endpoints import EndpointSource
 from proxy.control.fleet.backend import ManagedFleet
 from proxy.control.fleet.log import log_change, log_notice
@@ -42,12 +43,10 @@ from proxy.diagnose.instances import Instance, advertise
 from proxy.diagnose.start_times import StartTimes
 from proxy.diagnose.store import default_state_dir
 from proxy.engine.client import EngineClient
-from proxy.link.backend import Change
 from proxy.link.endpoints import Endpoints
 from proxy.link.link import Link
 from proxy.link.member import Member
 from proxy.link.reporter import HopReporter
-from proxy.policy.state import State
 from proxy.runtime.isolation import keep_running
 
 
@@ -84,7 +83,7 @@ class Control:
 
         # The engines.
         fleet.subscribe(partial(log_change, log))
-        fleet.subscribe(self._review_quarantine)
+        fleet.subscribe(partial(review_quarantine, link.quarantine, fleet))
         FleetMetrics(fleet, metrics)
         self._cluster = cluster = Cluster(live, fleet, incidents, metrics, log)
         permits = cluster.permits or KillPermits(fleet, settings.restart.max_concurrent)
@@ -98,6 +97,7 @@ class Control:
         restarts = Restarts(live, link, workers, replicas, client, starts, events, logs)
         self._reconciler = reconciler = Reconciler(live, replicas, restarts, log)
         self.handover = Handover(member, fleet, link, replicas, reconciler, incidents)
+        self._decisions = Decisions(member, self._state_dir, fleet, replicas, link.quarantine)
         guard = Guard(live, events.hang_up, log)
         followers = [each.apply_new_settings for each in (reconciler, replicas, guard, sidecar) if each]
         self.reloader = reloader = Reloader(
@@ -159,13 +159,14 @@ class Control:
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         """Around all the rest, so that the last incident is saved and Leases are given back."""
-        async with self._incidents.running(), self._cluster.connected():
+        async with self._incidents.running(), self._cluster.connected(), self._decisions.saved_at_end():
             yield
 
     async def add_first_backends(self) -> None:
         """Before any request is served. It starts no engine. Raises ConfigError or StartupError."""
         self.handover.restore()
         await self._reconciler.resolve_names()
+        await self._decisions.restore()
         self.fleet.subscribe_to_notices(partial(log_notice, self._log))
         if self._sidecar:
             self._sidecar.join()
@@ -180,13 +181,14 @@ class Control:
 
     async def run(self) -> None:
         """Until cancelled. A job that meets an exception starts again."""
+        self._decisions.begin_saving()
         async with asyncio.TaskGroup() as group:
             for job in self._jobs:
                 group.create_task(keep_running(job))
 
     async def prepare_to_leave(self) -> None:
         """For another control. Nothing may run after it."""
-        await asyncio.gather(self._incidents.flush(), self._counts.collect())
+        await asyncio.gather(self._incidents.flush(), self._decisions.flush(), self._counts.collect())
         self._counts.save()
         self.handover.save()
         self._publisher.flush()
@@ -198,10 +200,6 @@ class Control:
         await self._settle()
 
     async def _settle(self) -> None:
-        """Returns once what has been decided so far holds in every worker, and in the next control."""
+        """Returns once all that has been decided holds in every worker, in the next control and on disk."""
         self.handover.save()
-        await self.workers.catch_up()
-
-    def _review_quarantine(self, change: Change) -> None:
-        if change.new is State.READY:
-            self.link.quarantine.release_unless_killed({backend.command for backend in self.fleet.backends})
+        await asyncio.gather(self.workers.catch_up(), self._decisions.flush())

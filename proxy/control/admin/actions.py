@@ -12,6 +12,7 @@ from proxy.control.supervise.supervisor import Supervisor
 from proxy.control.workers import Workers
 from proxy.link.backend import Drain
 from proxy.link.directory import Directory
+from proxy.policy.restart import Fallbacks
 from proxy.policy.state import DOWN, State
 
 NAMES_SHOWN = 8
@@ -65,13 +66,20 @@ class Actions:
 
     def reset(self, replica: Replica) -> str:
         backend, supervisor = replica.backend, require_supervisor(replica, self.workers)
-        if backend.state not in DOWN and backend.state is not State.STARTING:
+        is_running = backend.state not in DOWN and backend.state is not State.STARTING
+        had_fallbacks = bool(backend.fallbacks.in_force)
+        if is_running and not had_fallbacks:
             message = f"{backend.name} is {backend.shown_state}, so there is no failure to reset."
             raise RefusalError(Code.CONFLICT, message)
         supervisor.forget_failures()
+        backend.set_fallbacks(Fallbacks())
         if backend.state in DOWN:
             supervisor.order_restart("an operator reset it")
-        return f"The failed starts of {backend.name} are forgotten, and it is starting."
+        elif had_fallbacks:
+            name = backend.name
+            return f"The next engine of {name} gets no fallbacks. `lifeline restart {name}` starts it."
+        forgotten = "failed starts and fallbacks" if had_fallbacks else "failed starts"
+        return f"The {forgotten} of {backend.name} are forgotten, and it is starting."
 
     def pause(self) -> PauseOutcome:
         self.replicas.pause_restarts(since := self.replicas.paused_since or now())

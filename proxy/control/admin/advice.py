@@ -54,7 +54,9 @@ def advice_for(backend: ManagedBackend, *, has_driver: bool, only_observes: bool
     if state is State.SLEEPING:
         return "Wake or resume its engine, and it rejoins."
     if state in UP and backend.fallbacks.in_force:
-        return "It runs with restart.fallbacks. To keep them, put them in its command."
+        return (
+            f"It runs with restart.fallbacks. Put them in its command, or drop them: `lifeline reset {name}`."
+        )
     return None
 
 

@@ -72,7 +72,7 @@ class Api:
                       partial(self._act_on, actions.drain), outcome, shapes.DrainOrder, refusals=_MISSING),
             Operation("undrain", "POST", f"{one}/undrain", "Put it back in service.",
                       partial(self._act_on, actions.undrain), outcome, refusals=(*_MISSING, Code.CONFLICT)),
-            Operation("reset", "POST", f"{one}/reset", "Forget its failed starts, and start it now.",
+            Operation("reset", "POST", f"{one}/reset", "Forget its failed starts and its fallbacks.",
                       partial(self._act_on, actions.reset), outcome, refusals=_MISSING + _BUSY),
             Operation("restart", "POST", f"{one}/restart", "Begin to drain it and replace its engine.",
                       lambda name, body: restarts.begin_one(named(name), body),
