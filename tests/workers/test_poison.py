@@ -96,17 +96,16 @@ async def test_one_that_kills_late_is_stopped_although_each_try_reaches_the_othe
     assert await broken(engines) == 3
 
 
-@pytest.mark.usefixtures("forked_engines")
 async def test_a_bystander_that_is_alone_on_its_worker_is_not_blamed(stage, line_to):
-    """It is on the engine at both deaths, and only the other worker has the request that caused them."""
-    flags = *fragile(after_tokens=1), "--prefill-delay", 0.7, "--token-delay", 0.2
-    proxy = await stage.run(*flags, workers=2)
-    await proxy.await_features(2)
+    """Their conversation keeps the two together, so it is on the engine at each death."""
+    engines, proxy = await front(
+        stage, 4, *fragile(after_tokens=1), "--prefill-delay", 0.7, "--token-delay", 0.4
+    )
     guilty, innocent = [await line_to(proxy, worker) for worker in proxy.processes("worker")]
-    poison = asyncio.ensure_future(guilty.ask(POISON | {"stream": True}))
+    session = await proxy.session_on("backend-0")
+    bystander = asyncio.ensure_future(innocent.ask(chat(max_tokens=4, stream=True), session))
     await proxy.await_metric("lifeline_backend_requests_in_flight", 1)
 
-    assert await innocent.ask(chat(max_tokens=5, stream=True)) is None
-    assert await poison == "request_quarantined"
-    assert await proxy.metric("lifeline_engine_deaths_total") <= 3
-    assert await proxy.metric("lifeline_quarantined_requests") == 1
+    assert await guilty.ask(POISON | {"stream": True}, session) == "request_quarantined"
+    assert await bystander is None
+    assert await broken(engines) <= 3
