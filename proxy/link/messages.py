@@ -1,7 +1,7 @@
 """What control and workers say to each other. A backend is known by its column in the table.
 
 After an upgrade, old workers talk to the new control until their streams end. So a class keeps its name, and
-a new field has a default.
+a new field has a default. A new member of an enum must not reach a worker of an earlier generation.
 """
 
 from enum import StrEnum
@@ -40,6 +40,10 @@ class Roster(Struct):
 
     backends: list[int]
     departed: list[int]
+
+
+class FleetChanged(Struct):
+    """What some backend can take may have changed, so requests that wait should look again."""
 
 
 class Evict(Struct):
@@ -91,6 +95,7 @@ class Failed(Struct):
     backend: int
     run: int
     failure: Failure
+    at: float
 
 
 class SidecarSaid(Struct):
