@@ -21,7 +21,7 @@ BUSY = 2  # The share of a core that it has lately used.
 IN_FLIGHT = 3
 LOAD = 4  # One more than a worker's connections. Zero while it has no room, or does not accept.
 LOOKED_AT = 5  # When it last took a connection, or left one to another worker.
-# 48 to 55 are those of `proxy.worker.poison.peers`.
+# 48 to 55 are those of `proxy.worker.poison.exchange`.
 FIRST_COLUMN = 4
 
 _END = 0  # In the top process's own row: the index at which the rows in use end.

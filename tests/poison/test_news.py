@@ -9,8 +9,8 @@ import pytest
 from proxy.link.channel import Handlers, seal
 from proxy.link.table import HEARTBEAT, WORKER, Table
 from proxy.policy.poison import Strike, Suspect, Verdict
-from proxy.worker.poison import peers
-from proxy.worker.poison.peers import Peers
+from proxy.worker.poison import exchange
+from proxy.worker.poison.exchange import NewsExchange
 from proxy.worker.poison.suspects import Suspects
 
 FIRST, SECOND = "a" * 32, "b" * 32
@@ -40,7 +40,7 @@ class Worker:
         self.table, self.handlers, self.unsent, self.verdicts = Table(descriptor, number), Handlers(), [], []
         self.table.own[WORKER], self.table.own[HEARTBEAT] = number, monotonic() + 3600
         self.backends, self.on = [Engine(0), Engine(1)], self.handlers.on
-        self.suspects = Suspects(self, Peers(self.table, self), self)
+        self.suspects = Suspects(self, NewsExchange(self.table, self), self)
         self.open = self.suspects.open
 
     def at(self, column):
@@ -84,7 +84,7 @@ def pass_news(workers):
 
 @pytest.fixture
 def workers(monkeypatch):
-    monkeypatch.setattr(peers, "PATIENCE", 3600)
+    monkeypatch.setattr(exchange, "PATIENCE", 3600)
     descriptor = Table.create()
     Table(descriptor, 0).use_rows_up_to(3)
     yield [Worker(descriptor, number) for number in (1, 2, 3)]
@@ -126,7 +126,7 @@ def test_two_workers_never_both_take_a_turn(workers, rivals):
 
 def test_no_turn_is_taken_while_another_worker_decides(rivals):
     one, other = rivals
-    with one.suspects.peers.deciding():
+    with one.suspects.exchange.deciding():
         assert not other.takes_turn(SECOND)
     assert other.takes_turn(SECOND)
 
@@ -139,10 +139,10 @@ def test_nobody_waits_for_a_worker_that_cannot_be_heard(workers, rivals, trouble
     if trouble == "ended":
         one.table.clear(1)
     elif trouble == "frozen":
-        one.table.own[HEARTBEAT] = monotonic() - peers.FROZEN_AFTER
+        one.table.own[HEARTBEAT] = monotonic() - exchange.FROZEN_AFTER
     else:
         one.suspects.close(one.open[FIRST], Verdict.CLEARED)
-        monkeypatch.setattr(peers, "PATIENCE", 0)
+        monkeypatch.setattr(exchange, "PATIENCE", 0)
     assert other.takes_turn(SECOND)
 
 

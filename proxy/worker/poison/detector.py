@@ -45,8 +45,8 @@ class PoisonDetector:
 
     async def screen(self, call: Call) -> Trial | None:
         """None at once, unless the request is a suspect. Raises ProxyError for one in quarantine."""
-        if self._suspects.peers.have_spoken_lately and call.request.route.task is not None:
-            await self._suspects.peers.await_news_of(call.request)
+        if self._suspects.exchange.has_recent_news and call.request.route.task is not None:
+            await self._suspects.exchange.await_news_of(call.request)
         while (strike := self._last_strike(call)) is not None:
             await self._await_turn(call, strike)
             if self._last_strike(call) is strike:
@@ -92,7 +92,7 @@ class PoisonDetector:
             if is_answered:
                 self._suspects.swap_late_failure(name, None)
             else:
-                self._suspects.peers.expect_retry(name)
+                self._suspects.exchange.expect_retry(name)
             if suspect := self._open.get(name):
                 self._suspects.remove_call(suspect, call)
 

@@ -12,7 +12,7 @@ DeathId = tuple[int, int]  # Its backend's column, and its run.
 
 
 class News(Struct, kw_only=True):
-    """`Peers.tell` fills these in."""
+    """`NewsExchange.tell` fills these in."""
 
     worker: int = 0
     told_at: float = 0

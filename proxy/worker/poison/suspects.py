@@ -13,7 +13,7 @@ from proxy.worker.call import Call
 from proxy.worker.copies.fleet import FleetCopy
 from proxy.worker.poison import news
 from proxy.worker.poison.deaths import Deaths, evidence_for
-from proxy.worker.poison.peers import LOOK_EVERY, PATIENCE, Peers
+from proxy.worker.poison.exchange import LOOK_EVERY, PATIENCE, NewsExchange
 from proxy.worker.record.recorder import Recorder
 
 MAX_SUSPECTS = 10_000
@@ -26,7 +26,7 @@ Suspect = poison.Suspect[Backend]
 
 @dataclass(slots=True, eq=False)
 class _Copies:
-    peers: Peers
+    exchange: NewsExchange
     worker: int
     pool: Pool
     place: Place[Backend] | None
@@ -35,38 +35,38 @@ class _Copies:
         return self.pool.available()
 
     def are_known(self) -> bool:
-        return self.peers.is_in_touch(self.worker)
+        return self.exchange.is_in_touch(self.worker)
 
 
 class Suspects:
-    def __init__(self, fleet: FleetCopy, peers: Peers, recorder: Recorder) -> None:
-        self.peers = peers
+    def __init__(self, fleet: FleetCopy, exchange: NewsExchange, recorder: Recorder) -> None:
+        self.exchange = exchange
         self.deaths = Deaths()
         self.open: dict[str, Suspect] = {}  # By fingerprint, oldest first.
         self._late_failures: dict[str, Strike] = {}  # Of requests that are not suspects yet. Oldest first.
         # For a worker that has missed one, and so would bring its suspect back. Oldest first.
         self._verdicts: dict[str, news.SuspectClosed] = {}
         self._fleet, self._recorder = fleet, recorder
-        peers.on(news.AskForSuspects, lambda _: self._tell_all())
-        peers.on(news.PastDeath, self._on_past_death)
-        peers.on(news.FailedLate, self._on_failed_late)
-        peers.on(news.SuspectStruck, self._on_struck)
-        peers.on(news.SuspectCopies, self._on_copies)
-        peers.on(news.DeathJudged, self._on_judged)
-        peers.on(news.TurnTaken, self._on_turn)
-        peers.on(news.SuspectClosed, self._close)
-        peers.on_new_control(self._catch_up)
+        exchange.on(news.AskForSuspects, lambda _: self._tell_all())
+        exchange.on(news.PastDeath, self._on_past_death)
+        exchange.on(news.FailedLate, self._on_failed_late)
+        exchange.on(news.SuspectStruck, self._on_struck)
+        exchange.on(news.SuspectCopies, self._on_copies)
+        exchange.on(news.DeathJudged, self._on_judged)
+        exchange.on(news.TurnTaken, self._on_turn)
+        exchange.on(news.SuspectClosed, self._close)
+        exchange.on_new_control(self._catch_up)
 
     # What happens in this worker.
 
     def swap_late_failure(self, fingerprint: str, strike: Strike | None) -> Strike | None:
         """Returns the one before."""
         if (before := self._set_late_failure(fingerprint, strike)) or strike:
-            self.peers.tell(news.FailedLate(fingerprint, _facts(strike) if strike else None))
+            self.exchange.tell(news.FailedLate(fingerprint, _facts(strike) if strike else None))
         return before
 
     def add_strikes(self, suspect: Suspect, strikes: list[Strike], call: Call) -> None:
-        self._add(suspect, strikes, self.peers.own_number)
+        self._add(suspect, strikes, self.exchange.own_number)
         self._tell_strikes(suspect, strikes)
         self.add_call(suspect, call)
         self._recorder.suspected(strikes[-1].death.backend, suspect)
@@ -82,11 +82,11 @@ class Suspects:
 
     def judge(self, death: Death, pool: list[Backend]) -> bool:
         """False if it must be asked again, since another worker may be ahead."""
-        with self.peers.deciding() as may:
+        with self.exchange.deciding() as may:
             if may and not death.is_judged:
                 accused = death.accuse(self.deaths.unexplained(pool))
                 rivals = [each.fingerprint for each in accused.rivals or ()] if accused else []
-                self.peers.tell(
+                self.exchange.tell(
                     news.DeathJudged(_id(death), accused.fingerprint if accused else None, rivals)
                 )
         return death.is_judged
@@ -95,17 +95,17 @@ class Suspects:
         """For one whose turn it seems to be. False if another worker may have taken it."""
         if len(suspect.counted) == 1 or death.on_trial is suspect:
             return True
-        with self.peers.deciding() as may:
+        with self.exchange.deciding() as may:
             if may:
                 death.give_turn(suspect)
-                self.peers.tell(news.TurnTaken(_id(death), suspect.fingerprint))
+                self.exchange.tell(news.TurnTaken(_id(death), suspect.fingerprint))
             return may
 
     async def go_to(self, suspect: Suspect, backend: Backend, call: Call) -> bool:
         """False if a copy is on another. They go together, so that they kill one engine at most."""
         deadline = monotonic() + PATIENCE
         while True:
-            with self.peers.deciding() as may:
+            with self.exchange.deciding() as may:
                 if may or monotonic() > deadline:
                     place = suspect.place
                     if place and place.backend is not backend and place.backend in call.fit_backends():
@@ -134,7 +134,7 @@ class Suspects:
             self._pronounce(news.SuspectClosed(suspect.fingerprint, verdict, suspect.strikes[-1].at, []))
 
     def _pronounce(self, verdict: news.SuspectClosed) -> None:
-        self.peers.tell(verdict)
+        self.exchange.tell(verdict)
         self._close(verdict)
 
     # What every worker does about it.
@@ -166,7 +166,7 @@ class Suspects:
             return
         del self.open[name]
         suspect.close(verdict)
-        if self.peers.stands_for(suspect.owner):
+        if self.exchange.stands_for(suspect.owner):
             self._recorder.suspected(suspect.strikes[-1].death.backend, suspect)
             # Most suspicions begin with the error of an engine that turns out to be alive.
             if verdict is not Verdict.CLEARED or any(each.death.confirmed_at for each in suspect.strikes):
@@ -176,7 +176,7 @@ class Suspects:
 
     def _catch_up(self) -> None:
         """Workers reach a new control one by one, so the later of any two must both tell and ask."""
-        self.peers.tell(news.AskForSuspects())
+        self.exchange.tell(news.AskForSuspects())
         self._tell_all()
 
     def _tell_all(self) -> None:
@@ -187,25 +187,25 @@ class Suspects:
         for death in {*self.deaths.kept(self._fleet.backends), *old}:
             if death.confirmed_at:
                 found = death.diagnosis, death.incident, death.is_explained
-                self.peers.tell(news.PastDeath(_id(death), death.command, death.confirmed_at, *found))
+                self.exchange.tell(news.PastDeath(_id(death), death.command, death.confirmed_at, *found))
         for verdict in self._verdicts.values():
-            self.peers.tell(verdict)
+            self.exchange.tell(verdict)
         for fingerprint, strike in self._late_failures.items():
             if strike.stands and monotonic() - strike.at < poison.LIFETIME:
-                self.peers.tell(news.FailedLate(fingerprint, _facts(strike)))
+                self.exchange.tell(news.FailedLate(fingerprint, _facts(strike)))
         for suspect, strikes in standing.items():
             self._tell_strikes(suspect, strikes)
             self._tell_copies(suspect)
             if suspect.calls and (death := suspect.strikes[-1].death).on_trial is suspect:
-                self.peers.tell(news.TurnTaken(_id(death), suspect.fingerprint))
-        self.peers.tell(news.AllTold())
+                self.exchange.tell(news.TurnTaken(_id(death), suspect.fingerprint))
+        self.exchange.tell(news.AllTold())
 
     def _tell_strikes(self, suspect: Suspect, strikes: list[Strike]) -> None:
         named = suspect.fingerprint, suspect.route, suspect.request_id, suspect.key_name
-        self.peers.tell(news.SuspectStruck(*named, suspect.owner, [*map(_facts, strikes)]))
+        self.exchange.tell(news.SuspectStruck(*named, suspect.owner, [*map(_facts, strikes)]))
 
     def _tell_copies(self, suspect: Suspect, sent_at: float | None = None) -> None:
-        if not self.peers.exist or self.open.get(suspect.fingerprint) is not suspect:
+        if not self.exchange.has_peers or self.open.get(suspect.fingerprint) is not suspect:
             return
         calls, place = cast(set[Call], suspect.calls), suspect.own_place
         columns = {
@@ -214,7 +214,7 @@ class Suspects:
         said = news.SuspectCopies(suspect.fingerprint, [*columns] if suspect.calls else None, sent_at=sent_at)
         if place:
             said.backend, said.passes_at = place.backend.column, place.passes_at
-        self.peers.tell(said)
+        self.exchange.tell(said)
 
     # Hearing.
 
@@ -255,7 +255,7 @@ class Suspects:
         pool = Pool([each for column in said.may_go_to if (each := self._fleet.at(column))])
         backend = None if said.backend is None else self._fleet.at(said.backend)
         place: Place[Backend] | None = Place(backend, said.passes_at) if backend else None
-        suspect.elsewhere[said.worker] = _Copies(self.peers, said.worker, pool, place)
+        suspect.elsewhere[said.worker] = _Copies(self.exchange, said.worker, pool, place)
 
     def _on_judged(self, said: news.DeathJudged) -> None:
         if death := self._death(said.death):

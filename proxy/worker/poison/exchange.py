@@ -27,7 +27,7 @@ FROZEN_AFTER = 2.0
 LOOK_EVERY = 0.005
 
 
-class Peers:
+class NewsExchange:
     def __init__(self, table: Table, control: ControlConnection) -> None:
         self.own_number = int(table.own[WORKER])
         self._table, self._control = table, control
@@ -37,11 +37,11 @@ class Peers:
         self.on(AllTold, lambda _: None)
 
     @property
-    def exist(self) -> bool:
+    def has_peers(self) -> bool:
         return self._control.has_peers
 
     @property
-    def have_spoken_lately(self) -> bool:
+    def has_recent_news(self) -> bool:
         """Each request asks, so it is cheap."""
         return monotonic() - max(self._table.each(TOLD_AT), default=0) < PATIENCE
 
@@ -59,7 +59,7 @@ class Peers:
         self._control.on_new_control(listener)
 
     def tell(self, news: News) -> None:
-        if self.exist:
+        if self.has_peers:
             news.worker = self.own_number
             news.told_at = self._table.own[TOLD_AT] = monotonic()
             self._control.tell_peers(news)
