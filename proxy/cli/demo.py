@@ -62,7 +62,7 @@ def demo_settings(engine_ports: list[int], flags: dict[str, object]) -> Settings
 
 def begin_demo(process: ControlProcess) -> None:
     control = process.control
-    control.page.show_demo(Demo(control.replicas, control.workers, process.url))
+    control.page.show_demo(Demo(control.replicas, control.workers, process.url, process.admin_url))
     if process.member.root.is_first:
         _show_instructions_when_ready(process)
 

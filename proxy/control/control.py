@@ -133,7 +133,7 @@ class Control:
         )
         reporter = HopReporter(fleet, root.instance, root.started_at)
         endpoints = Endpoints(live, fleet, reporter, EndpointSource(workers, counts, sidecar))
-        self.page = StatusPage(resources.page, fleet, counts.totals, logs.redact)
+        self.page = StatusPage(resources.page, fleet, counts.totals, root, logs.redact)
         self.admin_application = build_application(guard, endpoints, api, self.page, counts.collect)
 
         archive.subscribe(events.note_incident)
@@ -148,7 +148,7 @@ class Control:
             *(part.run for part in (restarts, replicas, reconciler, reloader, starts, counts, self.handover)),
             partial(link.directory.run, lambda: live.settings.routing.refresh_interval),
             partial(events.run, status.of_fleet, counts.collect),
-            self.page.traffic.run,
+            self.page.run,
             *cluster.jobs,
             *((sidecar.watch, sidecar.drain_when_asked) if sidecar else ()),
         ]
@@ -185,6 +185,7 @@ class Control:
         """For another control. Nothing may run after it."""
         await asyncio.gather(self._incidents.flush(), self._counts.collect())
         self._counts.save()
+        self.page.save()
         self.handover.save()
         self._publisher.flush()
 

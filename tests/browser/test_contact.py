@@ -57,11 +57,14 @@ async def test_it_says_when_contact_is_lost_and_finds_it_again(stage, visitor):
     alarm = page.get_by_role("alert")
     await expect(chart(page, "Traffic")).to_contain_text("1 finished")
 
-    proxy.process.send_signal(signal.SIGSTOP)  # The connection stays open, so only silence tells.
+    control = proxy.control
+    for process in proxy.process, control:  # The connection stays open, so only silence tells.
+        process.send_signal(signal.SIGSTOP)
     await expect(alarm).to_contain_text("No contact with Lifeline")
     await expect(page).to_have_title("No contact · Lifeline")
     await expect(button(page, "Drain backend-0")).to_be_disabled()
-    proxy.process.send_signal(signal.SIGCONT)
+    for process in control, proxy.process:
+        process.send_signal(signal.SIGCONT)
     await expect(alarm).to_be_empty()
 
     proxy.kill()

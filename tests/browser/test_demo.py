@@ -4,11 +4,17 @@ import re
 
 from playwright.async_api import expect
 
-from proxy.control.page.demo import QUESTION
-from tests.browser.scenes import answer, press
+from proxy.control.page.demo_client import QUESTION
+from tests.browser.scenes import answer, chart, press
 from tests.harness.processes import LIFELINE, Proxy
 from tests.harness.streams import CHAT
 from tests.harness.waiting import eventually
+
+NOTE_ALARMS = """() => {
+  const alarm = document.querySelector(".alarm");
+  window.alarms = [];
+  new MutationObserver(() => alarms.push(alarm.textContent)).observe(alarm, { childList: true });
+}"""
 
 
 async def test_the_answer_carries_on_through_each_way_of_breaking_its_engine(stage, visitor):
@@ -34,3 +40,34 @@ async def test_the_answer_carries_on_through_each_way_of_breaking_its_engine(sta
     await expect(page.locator("#incidents")).to_contain_text(re.compile("stopped making progress.* hung "))
     causes = ["host_oom_kill", "illegal_memory_access"]
     await eventually(lambda: [incident["cause"] for incident in demo.saved_incidents()][:2] == causes)
+
+
+async def test_an_upgrade_breaks_neither_the_answer_nor_the_contact(stage, visitor):
+    visitor.expected_errors += ["status of 401", "net::ERR_"]  # The old control's connections end.
+    token = "correct-horse-battery-staple"
+    argv = [*LIFELINE, "demo", "--port", "0", "--admin-port", "0"]
+    demo = stage.spawn(argv, Proxy, env={"LIFELINE_ADMIN_TOKEN": token})
+    await demo.await_listening()
+    page = await visitor.open((await demo.await_output(r"Open (\S+) in a browser"))[1])
+    await page.get_by_label("Admin token").fill(token)
+    await press(page, "Unlock")
+    async with stage.http.post(demo.url + CHAT, json=QUESTION | {"max_tokens": 1}) as response:
+        assert response.status == 200
+    await expect(chart(page, "Traffic")).to_contain_text("1 finished")
+    await page.evaluate(NOTE_ALARMS)
+    old = demo.control, demo.worker
+
+    await press(page, "Stream an answer")
+    await expect(page.locator(".leg")).to_have_text(re.compile(r"(\S+\s+){5}"))
+    await press(page, "Upgrade Lifeline")
+    await expect(page.locator("mark")).to_have_text(re.compile("Lifeline upgraded → simulated-. never"))
+    await expect(page.locator("footer")).to_contain_text("1 old worker still finishing")
+    await expect(chart(page, "Traffic")).to_contain_text("1 finished")  # The new control has the history.
+    await press(page, "Kill it")
+    async with stage.http.post(demo.url + CHAT, json=QUESTION) as response:
+        unbroken = (await response.json())["choices"][0]["message"]["content"]
+
+    await expect(page.locator(".demo")).to_contain_text("whole, through 1 broken engine and 1 upgrade")
+    assert "".join(await page.locator(".leg").all_text_contents()) == unbroken
+    assert await page.evaluate("alarms") == []
+    await eventually(lambda: not any(each.is_running() for each in old))

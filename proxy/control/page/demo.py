@@ -2,51 +2,53 @@
 
 import os
 import signal
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, suppress
-from time import monotonic
-from typing import Any
+import subprocess
+import sys
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
-from proxy.control.admin.replies import Code, RefusalError
+from proxy.control.admin.replies import SAFE_HEADERS, Code, RefusalError
 from proxy.control.fleet.replicas import Replicas
+from proxy.control.page import demo_client
 from proxy.control.workers import Workers
 from proxy.policy.state import UP
 
-QUESTION = {
-    "model": "simulated",
-    "messages": [{"role": "user", "content": "Tell me a long story."}],
-    "temperature": 0,
-    "max_tokens": 400,
-    "ignore_eos": True,
-}
+MAX_CLIENTS = 8
 _ORDERS = {
     "freeze": {"fault": "hang"},
     "crash": {"fault": "die", "cause": "RuntimeError: CUDA error: an illegal memory access was encountered"},
 }
-_ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=600)
 _ORDER_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_ANSWER_HEADERS = SAFE_HEADERS | {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
 
 
 class Demo:
-    def __init__(self, replicas: Replicas, workers: Workers, url: str) -> None:
-        """`url` is that of the main port."""
+    def __init__(self, replicas: Replicas, workers: Workers, url: str, admin_url: str) -> None:
         self._replicas = replicas
         self._workers = workers
-        self._url = url
+        self._urls = url, admin_url
+        self._clients: list[subprocess.Popen[bytes]] = []
 
-    async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        """Events of `text` with the engine that wrote it, then one of `end` or `error`."""
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        with suppress(ConnectionResetError):
-            async with aclosing(self._events()) as events:
-                async for kind, data in events:
-                    await response.write(b"event: %s\ndata: %s\n\n" % (kind, msgspec.json.encode(data)))
-        return response
+    def answer(self, request: web.BaseRequest) -> web.Response:
+        """Hands the connection to a client, which outlasts this process."""
+        self._clients = [client for client in self._clients if client.poll() is None]
+        if len(self._clients) >= MAX_CLIENTS:
+            raise RefusalError(Code.TOO_MANY_READERS, f"{MAX_CLIENTS} answers are being streamed already.")
+        if request.secure:  # The state of a TLS connection cannot be handed on.
+            raise RefusalError(Code.CONFLICT, "The demo streams an answer only without admin_tls.")
+        if transport := request.transport:
+            browser = transport.get_extra_info("socket").fileno()
+            token = {name: request.headers[name] for name in ["Authorization"] if name in request.headers}
+            self._start_client(demo_client.Order(browser, _ANSWER_HEADERS, *self._urls, token))
+            transport.abort()
+        return web.Response()  # It goes nowhere.
+
+    async def locate(self, request_id: str) -> web.Response:
+        if (found := await self._workers.locate(request_id)) is None:
+            raise RefusalError(Code.NOT_FOUND, "No engine has that request.")
+        return web.json_response({"backend": found[0], "attempt": found[1]})
 
     async def break_engine(self, name: str, how: str) -> web.Response:
         if (replica := self._replicas.find(name)) is None or how not in ("kill", *_ORDERS):
@@ -66,42 +68,13 @@ class Demo:
             raise RefusalError(Code.CONFLICT, f"{name} is down already.") from None
         return web.json_response({"detail": f"{name} is broken."})
 
-    async def _events(self) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
-        """Asks through the main port like any client, once."""
-        body = QUESTION | {"stream": True}
-        failure, heard_at = "The stream was cut.", monotonic()
-        backend, attempt = None, None
-        try:
-            async with (
-                aiohttp.ClientSession(timeout=_ANSWER_TIMEOUT) as http,
-                http.post(f"{self._url}/v1/chat/completions", json=body) as stream,
-            ):
-                async for chunk in _chunks(stream):
-                    if chunk is None:
-                        yield b"end", {}
-                        return
-                    if "error" in chunk:
-                        failure = chunk["error"]["message"]
-                        break
-                    # The stream itself shows no trace of a resume.
-                    if found := await self._workers.locate(stream.headers["x-request-id"]):
-                        backend, attempt = found
-                    if text := "".join(each["delta"].get("content") or "" for each in chunk["choices"]):
-                        gap, heard_at = monotonic() - heard_at, monotonic()
-                        yield (
-                            b"text",
-                            {"text": text, "gap": round(gap, 3), "backend": backend, "attempt": attempt},
-                        )
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-            failure = f"The request failed ({type(error).__name__})."
-        yield b"error", {"detail": failure}
-
-
-async def _chunks(stream: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any] | None]:
-    """None stands for the stream's proper end."""
-    if stream.status != 200:
-        yield msgspec.json.decode(await stream.read())
-        return
-    async for line in stream.content:
-        if line.startswith(b"data:"):
-            yield None if line[5:].strip() == b"[DONE]" else msgspec.json.decode(line[5:])
+    def _start_client(self, order: demo_client.Order) -> None:
+        argv = [sys.executable, "-P", "-m", demo_client.__name__]
+        # In a session of its own, so that Ctrl-C lets it hear the end of its answer.
+        client = subprocess.Popen(
+            argv, stdin=subprocess.PIPE, pass_fds=[order.browser], start_new_session=True
+        )
+        self._clients.append(client)
+        assert client.stdin is not None
+        with client.stdin as pipe:
+            pipe.write(msgspec.json.encode(order))

@@ -1,19 +1,24 @@
 """The routes of the status page: its files, the last hour that it shows, and the demo's controls."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import resources
 
+import msgspec
 from aiohttp import web
 
+from proxy.control import saved
 from proxy.control.admin.advice import reason_for
 from proxy.control.admin.replies import Code, RefusalError, reply
 from proxy.control.page.demo import Demo
-from proxy.control.page.timeline import Timeline
-from proxy.control.page.traffic import STEP, Traffic
+from proxy.control.page.timeline import Period, Timeline
+from proxy.control.page.traffic import STEP, SavedTraffic, Traffic
 from proxy.link.counters import LATENCY_BUCKETS
 from proxy.link.fleet import Fleet
+from proxy.runtime.descriptor_store import DescriptorStore
 from proxy.runtime.totals import Totals
 
 WINDOW = 3600
@@ -30,11 +35,33 @@ PageFiles = tuple[_Files, _Files]
 
 
 class StatusPage:
-    def __init__(self, files: PageFiles, fleet: Fleet, totals: Totals, redact: Callable[[str], str]) -> None:
-        self.traffic = Traffic(totals, WINDOW, time.time)
+    def __init__(
+        self,
+        files: PageFiles,
+        fleet: Fleet,
+        totals: Totals,
+        store: DescriptorStore,
+        redact: Callable[[str], str],
+    ) -> None:
+        self._store = store
+        self._traffic = Traffic(totals, WINDOW, time.time)
         self._timeline = Timeline(fleet, WINDOW, time.time, lambda backend: redact(reason_for(backend)))
         self._files, self._demo_files = files
         self._demo: Demo | None = None
+        with suppress(msgspec.DecodeError):  # Charts are no reason to refuse an upgrade.
+            if history := saved.load(store, "page-history", tuple[SavedTraffic, dict[str, list[Period]]]):
+                self._traffic.restore(history[0])
+                self._timeline.restore(history[1])
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        while True:
+            await asyncio.sleep(STEP - time.time() % STEP)
+            self.save()
+
+    def save(self) -> None:
+        """Brings the history up to date, and leaves it for the next control process."""
+        saved.save(self._store, "page-history", (self._traffic.save(), self._timeline.since(0)))
 
     def show_demo(self, demo: Demo) -> None:
         self._demo = demo
@@ -47,8 +74,9 @@ class StatusPage:
             web.get("/", self._file),
             web.get("/page/history", self._history),
             web.get("/page/{file}", self._file),
-            web.post("/page/demo/answer", self._use_demo),
-            web.post("/page/demo/engines/{name}/{how}", self._use_demo),
+            web.post("/page/demo/answer", self._answer),
+            web.get("/page/demo/requests/{id}", self._locate),
+            web.post("/page/demo/engines/{name}/{how}", self._break_engine),
         ]
 
     def is_public(self, request: web.Request) -> bool:
@@ -82,17 +110,24 @@ class StatusPage:
             "step": STEP,
             "first_token_bounds": LATENCY_BUCKETS,
             # A step is closed by the first sample after its end, so it can grow for a moment longer.
-            "traffic": self.traffic.since(since - STEP),
+            "traffic": self._traffic.since(since - STEP),
             "states": self._timeline.since(since),
         }
         return reply(history)
 
-    async def _use_demo(self, request: web.Request) -> web.StreamResponse:
+    async def _answer(self, request: web.Request) -> web.Response:
+        return self._shown_demo().answer(request)
+
+    async def _locate(self, request: web.Request) -> web.Response:
+        return await self._shown_demo().locate(request.match_info["id"])
+
+    async def _break_engine(self, request: web.Request) -> web.Response:
+        return await self._shown_demo().break_engine(**request.match_info)
+
+    def _shown_demo(self) -> Demo:
         if self._demo is None:
             raise web.HTTPNotFound
-        if request.match_info:
-            return await self._demo.break_engine(**request.match_info)
-        return await self._demo.answer(request)
+        return self._demo
 
 
 def read_page() -> PageFiles:

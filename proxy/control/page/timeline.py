@@ -40,6 +40,9 @@ class Timeline:
         self._forget()
         return {name: [each for each in track if each.at >= start] for name, track in self._tracks.items()}
 
+    def restore(self, tracks: dict[str, list[Period]]) -> None:
+        self._tracks = {name: deque(track, maxlen=MAX_PERIODS) for name, track in tracks.items() if track}
+
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
         if notice is Notice.LEFT:
             self._add(backend.name, LEFT, "it has left the fleet")

@@ -1,6 +1,5 @@
 """Recent traffic, read off the metrics every few seconds so that requests pay nothing for it."""
 
-import asyncio
 import math
 from collections import Counter, deque
 from collections.abc import Callable
@@ -14,6 +13,7 @@ _COUNTS = ("finished", "saved", "lost", "refused")
 
 # A float key is a bucket's upper bound, and counts the streams whose first token came within it.
 _Tally = Counter[str | float]
+SavedTraffic = tuple[dict[str | float, int], list[tuple[int, dict[str | float, int]]]]  # Totals, and steps.
 
 
 class Traffic:
@@ -24,11 +24,16 @@ class Traffic:
         self._steps: deque[tuple[int, _Tally]] = deque(maxlen=int(window // STEP) + 1)
         self._begin_step()
 
-    async def run(self) -> None:
-        """Until cancelled."""
-        while True:
-            await asyncio.sleep(STEP - self._clock() % STEP)
-            self.sample()
+    def save(self) -> SavedTraffic:
+        self.sample()
+        return self._totals, [(at, tally) for at, tally in self._steps if tally]
+
+    def restore(self, saved: SavedTraffic) -> None:
+        totals, steps = saved
+        self._totals = Counter(totals)
+        self._steps.clear()
+        self._steps.extend((at, Counter(tally)) for at, tally in steps)
+        self._begin_step()
 
     def since(self, start: float) -> list[dict[str, Any]]:
         """The steps that end after `start`, without the idle ones. The last may still grow."""

@@ -4,6 +4,7 @@ import { Refusal, ask, events, explain, hasToken, setToken } from "./api.js";
 import { WINDOW, changed, store } from "./store.js";
 
 const SILENCE = 6000; // A status comes every second.
+const FIRST_RETRY = 500;
 const LONGEST_RETRY = 5000;
 const HIDDEN_POLL = 10_000;
 const MOST_INCIDENTS = 50;
@@ -20,6 +21,7 @@ export function reconnect() {
 export async function follow() {
   document.addEventListener("visibilitychange", reconnect);
   let delay = 0;
+  let heardBeforeFailure = store.heardAt;
   for (;;) {
     connection = new AbortController();
     const [{ signal }, heardAt] = [connection, store.heardAt];
@@ -27,8 +29,12 @@ export async function follow() {
       await (document.hidden ? poll(signal) : listen(signal));
     } catch (error) {
       if (signal.reason === "on purpose") continue;
-      loseContact(error);
-      delay = store.heardAt > heardAt ? 500 : Math.min(delay * 2 || 500, LONGEST_RETRY);
+      // An upgrade ends the connection and leaves the port open, so one more try comes before the alarm.
+      const mayBeHandover = store.heardAt !== heardBeforeFailure && !signal.aborted && !error.status;
+      isBehind = true;
+      if (!mayBeHandover) loseContact(error);
+      heardBeforeFailure = store.heardAt;
+      delay = store.heardAt > heardAt ? FIRST_RETRY : Math.min(delay * 2 || FIRST_RETRY, LONGEST_RETRY);
       connection = new AbortController();
       await pause(store.contact === "locked" ? null : delay, connection.signal);
     }
@@ -67,7 +73,6 @@ function pause(milliseconds, signal) {
 }
 
 function loseContact(error) {
-  isBehind = true;
   if (error.status === 401) {
     store.contactProblem = hasToken() ? "Lifeline did not accept that token." : "";
     store.contact = "locked";

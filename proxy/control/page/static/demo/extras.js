@@ -1,11 +1,11 @@
-// The demo's panel: an answer as it streams, and buttons that break the engine which is writing it.
+// The demo's panel: an answer as it streams, and buttons that break its engine or upgrade Lifeline.
 
 import { tell } from "./actions.js";
 import { ask, events, explain } from "./api.js";
 import { h } from "./dom.js";
 import { badge, button } from "./parts.js";
 import { changed, store } from "./store.js";
-import { count, duration } from "./words.js";
+import { count, duration, names } from "./words.js";
 
 const FAULTS = {
   kill: {
@@ -24,11 +24,15 @@ const FAULTS = {
     title: "The engine logs a traceback and exits. Lifeline reads the cause from that log.",
   },
 };
+const UPGRADE = "Lifeline starts new processes from the installed code. The old worker finishes this answer.";
 const INTRODUCTION = "Stream an answer, then break the engine that is writing it. The client asks only once.";
 const PLACEHOLDER = "The engines are simulated, so the words are nonsense. The processes really die.";
 
-// A leg is the text of one attempt. Its `fault` is what the visitor did to that engine.
+// A leg is text of one attempt. Its `fault` is what the visitor did to that engine. An upgrade begins a
+// leg too. `awaited` is the id of one that has yet to end.
 let answer = { phase: "idle", legs: [], problem: "" };
+let awaited = null;
+let lesson = INTRODUCTION;
 
 document.head.append(
   Object.assign(document.createElement("link"), { rel: "stylesheet", href: "page/demo.css" }),
@@ -36,6 +40,7 @@ document.head.append(
 
 async function stream() {
   answer = { phase: "streaming", legs: [], problem: "The stream was cut." };
+  [awaited, lesson] = [null, INTRODUCTION];
   changed();
   try {
     for await (const [type, data] of events("POST", "page/demo/answer")) {
@@ -52,13 +57,26 @@ async function stream() {
 }
 
 function addText({ text, backend, attempt, gap }) {
-  const leg = answer.legs.at(-1);
-  if (leg?.attempt === attempt) leg.text += text;
-  else answer.legs.push({ text, backend, attempt, gap, fault: null });
+  const [leg, latest] = [answer.legs.at(-1), store.status.last_upgrade];
+  if (!leg || leg.attempt !== attempt) answer.legs.push({ text, backend, attempt, gap, fault: null });
+  else if (latest?.id === awaited && latest.state === "done" && !leg.fault) {
+    answer.legs.push({ text, backend, attempt, gap, fault: null, isUpgrade: true });
+    awaited = null;
+  } else leg.text += text;
+}
+
+async function upgrade() {
+  lesson = UPGRADE;
+  try {
+    awaited = (await ask("POST", "admin/v1/upgrade")).id;
+  } catch (error) {
+    tell(explain(error), true);
+  }
 }
 
 async function strike(leg, how) {
   leg.fault = how;
+  lesson = FAULTS[how].title;
   changed();
   try {
     await ask("POST", `page/demo/engines/${encodeURIComponent(leg.backend)}/${how}`);
@@ -73,12 +91,21 @@ function progress() {
   const leg = legs.at(-1);
   if (phase === "failed") return badge("dead", problem);
   if (phase === "whole") {
-    const breaks = legs.length > 1 ? `, through ${count(legs.length - 1, "broken engine")}` : "";
-    return badge("ready", `The answer is whole${breaks}`);
+    const upgrades = legs.filter((each) => each.isUpgrade).length;
+    const breaks = legs.length - 1 - upgrades;
+    const met = [breaks > 0 && count(breaks, "broken engine"), upgrades > 0 && count(upgrades, "upgrade")];
+    const through = names(met.filter(Boolean));
+    return badge("ready", `The answer is whole${through && `, through ${through}`}`);
   }
   if (phase === "idle") return null;
   if (leg?.fault) return badge("suspect", `${leg.backend} was ${FAULTS[leg.fault].past}`);
   return badge("starting", leg ? `${leg.backend} is writing` : "Waiting for an engine");
+}
+
+function seam(before, leg) {
+  if (leg.isUpgrade) return `Lifeline upgraded → ${leg.backend} never stopped`;
+  const fate = FAULTS[before.fault]?.past ?? "broke off";
+  return `${before.backend} ${fate} → ${leg.backend} carried on after ${duration(leg.gap)}`;
 }
 
 function text() {
@@ -86,24 +113,22 @@ function text() {
     return h("span.muted", {}, PLACEHOLDER);
   }
   return answer.legs.map((leg, at) => {
-    const before = answer.legs[at - 1];
-    const fate = FAULTS[before?.fault]?.past ?? "broke off";
-    const seam = before && `${before.backend} ${fate} → ${leg.backend} carried on after ${duration(leg.gap)}`;
-    return [seam && h("mark.seam", {}, seam), h("span.leg", {}, leg.text)];
+    return [at > 0 && h("mark.seam", {}, seam(answer.legs[at - 1], leg)), h("span.leg", {}, leg.text)];
   });
 }
 
 export function extras() {
   const [isStreaming, leg] = [answer.phase === "streaming", answer.legs.at(-1)];
   const enabled = isStreaming && Boolean(leg?.backend) && !leg.fault;
+  const mayUpgrade = enabled && store.contact === "live" && store.status.last_upgrade?.state !== "running";
   const faults = Object.entries(FAULTS).map(([how, { label, title }]) =>
     button(label, () => strike(leg, how), { enabled, title, class: "danger" }),
   );
   return h(
     "section.card.demo",
     { "aria-labelledby": "demo-title" },
-    h("h2", { id: "demo-title" }, "Break an engine in mid-answer"),
-    h("p.muted", {}, FAULTS[answer.legs.findLast((each) => each.fault)?.fault]?.title ?? INTRODUCTION),
+    h("h2", { id: "demo-title" }, "Break an engine, or upgrade Lifeline, in mid-answer"),
+    h("p.muted", {}, lesson),
     h(
       "div.tools",
       {},
@@ -112,6 +137,7 @@ export function extras() {
         class: "primary",
       }),
       faults,
+      button("Upgrade Lifeline", upgrade, { enabled: mayUpgrade, title: UPGRADE }),
       h("span.progress", { role: "status" }, progress()),
     ),
     h("div.answer", { tabindex: 0, role: "group", "aria-label": "The answer" }, h("p", {}, text())),
