@@ -47,9 +47,7 @@ async def run_scenario(stage, fault, era):
     proxy = await stage.run("--era", era, "--token-delay", TOKEN_DELAY, replicas=2, health=HEALTH)
     reference = await stage.simulator("--era", era, "--token-delay", 0)
     tally, numbers = Counter(), itertools.count()
-    load = Load(
-        stage.http, proxy.url + CHAT, lambda client: question(client, next(numbers), era), STUCK_AFTER
-    )
+    load = Load(proxy.url + CHAT, lambda client: question(client, next(numbers), era), STUCK_AFTER)
     async with load.running(CLIENTS, ramp=TOKENS * TOKEN_DELAY):
         await asyncio.sleep(BEFORE)
         options = {"after_tokens": 10} if fault in ("cut", "abort-request", "error") else {}

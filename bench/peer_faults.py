@@ -38,9 +38,7 @@ async def count_losses(name, fault, era):
         except AssertionError:
             return None
         numbers = itertools.count()
-        load = Load(
-            stage.http, proxy.url + CHAT, lambda client: question(client, next(numbers), era), STUCK_AFTER
-        )
+        load = Load(proxy.url + CHAT, lambda client: question(client, next(numbers), era), STUCK_AFTER)
         async with load.running(CLIENTS, ramp=TOKENS * TOKEN_DELAY):
             await engines[0].fault(fault)
             await asyncio.sleep(AFTER)

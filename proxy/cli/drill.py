@@ -15,7 +15,9 @@ def drill(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="kill-server, kill-core, term-core, freeze-core or kill-all. Repeatable.  [default: all]",
+            help="kill-server, kill-core, term-core, freeze-core, kill-all, kill-control, freeze-control, "
+            "kill-worker, freeze-worker, upgrade or all. Repeatable.  "
+            "[default: all but freeze-control and freeze-worker]",
         ),
     ] = None,
     replicas: Annotated[
@@ -28,7 +30,7 @@ def drill(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Break engines under load, and check that no client noticed.
+    """Break engines and Lifeline itself under load, and check that no client noticed.
 
     It starts its own engines, simulated unless a command is given, and touches no other. Exits with 1 if an
     answer was lost or an engine stayed down, and with 2 if the drill could not be run or a fault hit nothing.

@@ -33,6 +33,8 @@ class Answer:
     events: int = 0  # Those with text.
     failure: str | None = None
     is_stuck: bool = False
+    is_cut: bool = False  # Its connection broke, which no client takes for an end.
+    port: int = 0  # At the client's end of its connection.
     seconds: float | None = None  # Set at its end.
     longest_gap: float = 0  # Of a stream, the wait for its first text included.
     _last_text_at: float = field(default_factory=time.monotonic)
@@ -52,6 +54,7 @@ class Answer:
             self.failure, self.is_stuck = f"no end after {timeout:.0f} s", True
         except aiohttp.ClientError as error:
             self.failure = f"the connection broke ({type(error).__name__})"
+            self.is_cut = not isinstance(error, aiohttp.ClientConnectorError)
         except (ValueError, LookupError, TypeError, AttributeError):
             self.failure = "the answer was malformed"
         self.seconds = time.monotonic() - began

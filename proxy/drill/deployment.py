@@ -7,15 +7,16 @@ import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
+import aiohttp
 import msgspec
 
 from proxy.config.values import LOOPBACK
 from proxy.control.supervise.process import CannotStartError, EngineProcess
 from proxy.drill.client import Json
-from proxy.drill.plan import DrillError, Plan
+from proxy.drill.plan import WORKERS, DrillError, Plan
 
 _POLL = 0.01
 _STOP_TIMEOUT = 10
@@ -34,7 +35,7 @@ class Replica:
 
 class Deployment:
     def __init__(self, plan: Plan) -> None:
-        self.url = ""
+        self.url = self._admin_url = ""
         self.pid = 0
         self.replicas: defaultdict[str, Replica] = defaultdict(Replica)
         self.rescues = 0  # Requests that took more than one attempt.
@@ -46,7 +47,8 @@ class Deployment:
     async def running(self) -> AsyncIterator[None]:
         plan = self._plan
         argv = [sys.executable, "-P", "-m", "proxy", "run", "--replicas", str(plan.replicas)]
-        argv += ["--host", LOOPBACK, "--port", "0", "--admin-port", "0", "--", *plan.command]
+        argv += ["--workers", str(WORKERS), "--host", LOOPBACK, "--port", "0", "--admin-port", "0"]
+        argv += ["--", *plan.command]
         with tempfile.TemporaryDirectory(prefix="lifeline-drill-", ignore_cleanup_errors=True) as state_dir:
             try:
                 # Under a keeper, so that the whole tree goes even if the drill gets a SIGKILL.
@@ -78,6 +80,18 @@ class Deployment:
             await asyncio.sleep(_POLL)
         return True
 
+    async def status(self, http: aiohttp.ClientSession) -> Json | None:
+        """None if none came in time. It asks again if control ends under the question."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._plan.timeout):
+                while not self.has_exited():
+                    with suppress(aiohttp.ClientError):
+                        async with http.get(f"{self._admin_url}/admin/v1/status") as response:
+                            response.raise_for_status()
+                            return msgspec.json.decode(await response.read(), type=Json)
+                    await asyncio.sleep(_POLL)
+        return None
+
     async def _await_start(self) -> None:
         def failed_replicas() -> list[tuple[str, Replica]]:
             return [
@@ -101,8 +115,8 @@ class Deployment:
             self._error_lines.append(line.removeprefix("lifeline: "))
             return
         match record:
-            case {"event": "listening", "url": url}:
-                self.url = url
+            case {"event": "listening", "url": url, "admin_url": admin_url}:
+                self.url, self._admin_url = url, admin_url
             case {"event": "engine started", "backend": name, "pid": pid, "url": url}:
                 self.replicas[name].pid, self.replicas[name].url = pid, url
             case {"event": "engine output", "backend": name, "line": text}:

@@ -1,6 +1,7 @@
 """Clients that each ask one question after another."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -13,11 +14,11 @@ _DELAY_AFTER_FAILURE = 0.2
 
 class Load:
     def __init__(
-        self, http: aiohttp.ClientSession, url: str, question: Callable[[int], Json], timeout: float
+        self, url: str, question: Callable[[int], Json], timeout: float, api_key: str | None = None
     ) -> None:
         """`question` makes a body for the client of that number."""
         self.answers: list[Answer] = []
-        self._http, self._url, self._question, self._timeout = http, url, question, timeout
+        self._url, self._question, self._timeout, self._api_key = url, question, timeout, api_key
         self._is_over = False
 
     @asynccontextmanager
@@ -40,16 +41,28 @@ class Load:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _keep_asking(self, client: int) -> None:
-        while not self._is_over:
-            self.answers.append(answer := Answer(self._question(client)))
-            await answer.fetch(self._http, self._url, self._timeout)
-            if answer.failure:
-                await asyncio.sleep(_DELAY_AFTER_FAILURE)
+        """It has one connection at a time, so its port shows which worker has its request."""
+        answer = Answer({})
+
+        def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+            opened = socket.socket(*address[:3])
+            opened.bind(("", 0))
+            answer.port = opened.getsockname()[1]
+            return opened
+
+        async with open_session(self._api_key, open_socket) as http:
+            while not self._is_over:
+                self.answers.append(answer := Answer(self._question(client), port=answer.port))
+                await answer.fetch(http, self._url, self._timeout)
+                if answer.failure:
+                    await asyncio.sleep(_DELAY_AFTER_FAILURE)
 
 
-def open_session(api_key: str | None = None) -> aiohttp.ClientSession:
+def open_session(
+    api_key: str | None = None, open_socket: aiohttp.SocketFactoryType | None = None
+) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, socket_factory=open_socket),
         timeout=aiohttp.ClientTimeout(total=None),
         headers={"authorization": f"Bearer {api_key}"} if api_key else None,
     )

@@ -23,10 +23,19 @@ class DrillError(Exception):
 @dataclass(frozen=True)
 class Fault:
     name: str
-    part: Literal["server", "core"]
+    part: Literal["server", "core", "control", "worker", "root"]
     signal: signal.Signals
     simulated_as: str | None = None  # A simulated engine has no core to signal, so it is told to act this.
     hits_all: bool = False
+
+    @property
+    def hits_lifeline(self) -> bool:
+        return self.part not in ("server", "core")
+
+    @property
+    def is_slow(self) -> bool:
+        """A frozen process of Lifeline's is replaced only after 8 s."""
+        return self.hits_lifeline and self.signal is signal.SIGSTOP
 
 
 FAULTS = (
@@ -35,7 +44,13 @@ FAULTS = (
     Fault("term-core", "core", signal.SIGTERM, "abort"),
     Fault("freeze-core", "core", signal.SIGSTOP, "hang"),
     Fault("kill-all", "server", signal.SIGKILL, hits_all=True),
+    Fault("kill-control", "control", signal.SIGKILL),
+    Fault("freeze-control", "control", signal.SIGSTOP),
+    Fault("kill-worker", "worker", signal.SIGKILL),
+    Fault("freeze-worker", "worker", signal.SIGSTOP),
+    Fault("upgrade", "root", signal.SIGUSR2),
 )
+WORKERS = 2  # So that the fault of one can be seen to spare the other's requests.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,11 +106,12 @@ def make_plan(
 
 
 def _choose_faults(names: Sequence[str], replicas: int) -> list[Fault]:
-    known = {fault.name: fault for fault in FAULTS}
+    every = [fault for fault in FAULTS if replicas > 1 or not fault.hits_all]
+    known = {fault.name: [fault] for fault in FAULTS} | {"all": every}
     for name in names:
         if name not in known:
             raise ConfigError(f"There is no fault named {name!r}. Choose from {', '.join(known)}.")
-    return [known[name] for name in names] or [each for each in FAULTS if replicas > 1 or not each.hits_all]
+    return [each for name in names for each in known[name]] or [each for each in every if not each.is_slow]
 
 
 def _default_replicas(command: Sequence[str]) -> int:

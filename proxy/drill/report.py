@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from proxy.diagnose.lines import printable
 from proxy.drill.plan import Plan
 
-_HEADINGS = ("Whole", "Failed", "Damaged", "Rescued", "Detect", "Longest gap", "Recover")
-_FAULT_WIDTH, _LEAST_WIDTH = 12, 7
+_HEADINGS = ("Whole", "Failed", "Damaged", "Rescued", "Cut", "Detect", "Longest gap", "Recover")
+_FAULT_WIDTH, _LEAST_WIDTH = 14, 7
 
 
 @dataclass(kw_only=True)
@@ -18,6 +18,9 @@ class Round:
     failed: int = 0
     damaged: int = 0
     rescued: int = 0
+    cut: int = 0  # A struck worker's own requests, whose connections broke.
+    exposed: int = 0  # The requests that were open when a process of Lifeline's was struck.
+    engines_restarted: int = 0  # By such a fault, which must restart none.
     detect_seconds: float | None = None
     longest_gap_seconds: float = 0
     recover_seconds: float | None = None
@@ -25,12 +28,12 @@ class Round:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.failed or self.damaged) or self.recover_seconds is None
+        return bool(self.failed or self.damaged or self.engines_restarted) or self.recover_seconds is None
 
     @property
     def missed(self) -> bool:
         """The fault interrupted no request, so whole answers prove nothing."""
-        return not (self.rescued or self.has_failed)
+        return not (self.rescued or self.exposed or self.has_failed)
 
 
 @dataclass(kw_only=True)
@@ -51,8 +54,10 @@ class Report:
         lines = ["", _row("Fault", *_HEADINGS)]
         for each in self.faults:
             times = each.detect_seconds, each.longest_gap_seconds, each.recover_seconds
-            shown = ("never" if seconds is None else f"{seconds:.2f} s" for seconds in times)
-            lines.append(_row(each.fault, each.whole, each.failed, each.damaged, each.rescued, *shown))
+            absent = "never" if each.recover_seconds is None else "-"
+            shown = (absent if seconds is None else f"{seconds:.2f} s" for seconds in times)
+            counts = each.whole, each.failed, each.damaged, each.rescued, each.cut
+            lines.append(_row(each.fault, *counts, *shown))
         lines.append("")
         lines += [f"{each.fault}: {printable(problem)}" for each in self.faults for problem in each.problems]
         if not self.text_compared:
@@ -65,6 +70,8 @@ class Report:
         whole = sum(each.whole for each in self.faults)
         total = whole + sum(each.failed + each.damaged for each in self.faults)
         verdict = ("Passed", "FAILED", "Inconclusive")[self.exit_status]
+        if cut := sum(each.cut for each in self.faults):
+            lines.append(f"Left out of the count: {cut} that a struck worker held, and that broke visibly.")
         lines.append(
             f"{verdict}: {whole} of {total} answers were whole. The drill took {self.seconds:.0f} s."
         )

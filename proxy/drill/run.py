@@ -10,9 +10,10 @@ from collections.abc import Callable
 import aiohttp
 import uvloop
 
-from proxy.drill.client import Verdict
+from proxy.drill.client import Answer, Verdict
 from proxy.drill.deployment import Deployment
 from proxy.drill.load import Load, open_session
+from proxy.drill.own_processes import OwnProcesses
 from proxy.drill.plan import DrillError, Fault, Plan
 from proxy.drill.questions import TOKENS, Questions, prepare_questions
 from proxy.drill.report import Report, Round
@@ -85,29 +86,63 @@ class _Drill:
 
     async def run_round(self, fault: Fault) -> Round:
         plan, deployment, result = self._plan, self._deployment, Round(fault=fault.name)
-        engines = {name: Target(replica, deployment.pid) for name, replica in deployment.replicas.items()}
         rescues_before = deployment.rescues
-        load = Load(self._http, deployment.url + self._questions.path, self._questions.body, plan.timeout)
-        async with load.running(plan.clients, ramp=self._answer_time):
-            busiest = await self._await_busiest_replica(load)
-            targets = engines if fault.hits_all else {busiest: engines[busiest]}
-            injected_at = time.monotonic()
-            for target in targets.values():
-                await target.inject(fault, self._http, is_simulated=plan.is_simulated)
-            await self._follow_recovery(targets, injected_at, result)
-            await asyncio.sleep(self._answer_time / 2)  # So that the new engine meets some load too.
+        load = Load(deployment.url + self._questions.path, self._questions.body, plan.timeout, plan.api_key)
+        if fault.hits_lifeline:
+            await self._strike_lifeline(fault, load, result)
+        else:
+            await self._strike_engine(fault, load, result)
         result.rescued = deployment.rescues - rescues_before
         self._count(load, result)
         if result.missed:
             result.problems.append("it interrupted no request, so it proves nothing")
         return result
 
-    async def _await_busiest_replica(self, load: Load) -> str:
-        """The replica with the most streams in mid-answer. A fault that hit none would prove little."""
+    async def _strike_engine(self, fault: Fault, load: Load, result: Round) -> None:
+        plan, deployment = self._plan, self._deployment
+        engines = {name: Target(replica, deployment.pid) for name, replica in deployment.replicas.items()}
+        async with load.running(plan.clients, ramp=self._answer_time):
+            streams = await self._await_streams(load)
+            [(busiest, _)] = Counter(str(each.backend) for each in streams).most_common(1)
+            targets = engines if fault.hits_all else {busiest: engines[busiest]}
+            injected_at = time.monotonic()
+            for target in targets.values():
+                await target.inject(fault, self._http, is_simulated=plan.is_simulated)
+            await self._follow_recovery(targets, injected_at, result)
+            await asyncio.sleep(self._answer_time / 2)  # So that the new engine meets some load too.
 
-        def open_streams() -> Counter[str]:
-            under_way = (each for each in load.answers if each.seconds is None and each.events in _MID_ANSWER)
-            return Counter(each.backend for each in under_way if each.backend)
+    async def _strike_lifeline(self, fault: Fault, load: Load, result: Round) -> None:
+        """Takes out of the load's answers those that a struck worker may break, and has."""
+        plan, deployment = self._plan, self._deployment
+        async with load.running(plan.clients, ramp=self._answer_time):
+            if (status := await deployment.status(self._http)) is None:
+                raise DrillError("Lifeline gave no status.")
+            own, streams = OwnProcesses(deployment, status), await self._await_streams(load)
+            injected_at = time.monotonic()
+            ports = await own.inject(fault, [each.port for each in streams])
+            exposed = [each for each in load.answers if each.seconds is None]
+            if fault.part != "root" and await deployment.until(own.have_ended):
+                result.detect_seconds = _since(injected_at, time.monotonic())
+            if problem := await own.await_replacement(self._http, plan.timeout):
+                result.problems.append(problem)
+            else:
+                result.recover_seconds = _since(injected_at, time.monotonic())
+            await asyncio.sleep(self._answer_time)  # So that the new processes meet some load too.
+        if result.recover_seconds is not None and not await deployment.until(own.have_ended):
+            result.recover_seconds = None
+            result.problems.append("an old process did not end")
+        for name in own.restarted_engines(await deployment.status(self._http) or status):
+            result.engines_restarted += 1
+            result.problems.append(f"the engine of {name} was restarted")
+        kept = [each for each in load.answers if not (each.is_cut and each.port in ports)]
+        result.cut, load.answers = len(load.answers) - len(kept), kept
+        result.exposed = result.cut if fault.part == "worker" else len(exposed)
+
+    async def _await_streams(self, load: Load) -> list[Answer]:
+        """Those in mid-answer. A fault that hit none would prove little."""
+
+        def open_streams() -> list[Answer]:
+            return [each for each in load.answers if each.seconds is None and each.events in _MID_ANSWER]
 
         def failures() -> list[str]:
             return [answer.failure for answer in load.answers if answer.failure]
@@ -118,7 +153,7 @@ class _Drill:
             raise DrillError(
                 f"No stream got under way: {next(iter(failures()), 'none was seen in mid-answer')}"
             )
-        return open_streams().most_common(1)[0][0]
+        return open_streams()
 
     async def _follow_recovery(self, targets: dict[str, Target], injected_at: float, result: Round) -> None:
         deployment = self._deployment
@@ -152,7 +187,7 @@ class _Drill:
         counts = Counter(verdict for verdict, _ in judged)
         result.whole, result.failed = counts[Verdict.WHOLE], counts[Verdict.FAILED]
         result.damaged = counts[Verdict.DAMAGED]
-        result.longest_gap_seconds = round(max(answer.longest_gap for answer in load.answers), 3)
+        result.longest_gap_seconds = round(max((answer.longest_gap for answer in load.answers), default=0), 3)
         losses = Counter(each for each in judged if each[0] is not Verdict.WHOLE)
         for (verdict, problem), count in losses.most_common(_MOST_PROBLEMS):
             result.problems.append(f"{count} {verdict}: {problem}")

@@ -48,6 +48,17 @@ async def test_it_passes_and_leaves_the_users_own_things_alone(stage, drill, tmp
     assert not [*tmp_path.glob("state"), *tmp_path.glob("*.state/*"), *tmp_path.glob("tmp/lifeline-*")]
 
 
+async def test_lifelines_own_faults_cost_only_a_struck_workers_requests(drill):
+    faults = ["kill-control", "kill-worker", "upgrade"]
+    child = drill(*(f"--fault={name}" for name in faults), "--replicas", "1", "--json")
+    assert await child.await_exit(80) == 0
+    rounds = json.loads(child.output.splitlines()[-1])["faults"]
+    assert [(each["fault"], each["cut"] > 0) for each in rounds] == [
+        (name, name == "kill-worker") for name in faults
+    ]
+    assert all(each["exposed"] and each["whole"] for each in rounds)
+
+
 async def test_a_real_loss_fails_it_on_an_engine_behind_a_script_and_a_key(drill):
     script = ["sh", "-c", '"$@"; exit', "sh", *SIMULATE, "--port", "{port}", "--api-key", "the-key"]
     child = drill("--fault", "kill-server", "--replicas", "1", "--", *script, LIFELINE_RESUME__MODE="off")
@@ -62,7 +73,7 @@ async def test_no_process_outlives_it(drill, number, tmp_path):
     """Ctrl-C comes under load. The others come while an engine with a runaway worker is starting."""
     if number is signal.SIGINT:
         child = drill("--replicas", "1")
-        await child.await_output("Fault 1 of 4")
+        await child.await_output("Fault 1 of 7")
     else:
         script = 'setsid sleep 90 & : {port} >"$TMPDIR/began"; exec sleep 90'
         child = drill("--replicas", "1", "--", "sh", "-c", script)

@@ -11,6 +11,7 @@ from proxy.drill.plan import DrillError
 from proxy.drill.questions import prepare_questions
 from proxy.drill.report import Report, Round
 from proxy.drill.target import Target
+from tests.harness.processes import unused_port
 
 
 def chunk(text, finish=None, identity="a"):
@@ -56,6 +57,13 @@ async def test_a_stream_is_judged_against_the_unbroken_one(hear, events, verdict
     assert (await hear(events)).judge(await hear(WHOLE))[0] is verdict
 
 
+async def test_neither_a_refusal_nor_a_clean_end_passes_for_a_workers_broken_connection(hear, http):
+    refused = await Answer({}).fetch(http, f"http://127.0.0.1:{unused_port()}/", 30)
+    for answer in refused, await hear(WHOLE[:-1]):
+        assert answer.failure
+        assert not answer.is_cut
+
+
 async def test_any_text_still_checks_the_length(hear):
     unbroken = await hear(WHOLE)
     for tokens, verdict in (3, Verdict.WHOLE), (4, Verdict.DAMAGED):
@@ -87,7 +95,13 @@ async def test_a_process_outside_the_drills_lifeline_is_no_target(stage):
 
 @pytest.mark.parametrize(
     ("outcome", "status"),
-    [({}, 2), ({"failed": 1}, 1), ({"damaged": 1}, 1), ({"recover_seconds": None}, 1)],
+    [
+        ({}, 2),
+        ({"failed": 1}, 1),
+        ({"damaged": 1}, 1),
+        ({"recover_seconds": None}, 1),
+        ({"engines_restarted": 1}, 1),
+    ],
 )
 def test_a_fault_that_hit_nothing_is_told_apart_from_a_loss(outcome, status):
     result = Round(fault="kill-core", whole=9, **{"recover_seconds": 1} | outcome)
