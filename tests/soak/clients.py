@@ -24,6 +24,7 @@ PATIENCE = 150  # For one request: longer than four attempts on engines that eac
 # What faults of engines can lead to. Any other code would blame the client, or admit a bug.
 _CODES = {code.label: code for code in Code if code.status in (422, 429, 502, 503, 504)}
 _ERROR_KEYS = {"code", "message", "retryable", "request_id", "attempts", "cause", "incident"}
+_BROKEN = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
 _MADE_UP = {"id", "call_id", "created", "created_at", "completed_at", "signature"}
 
 
@@ -34,24 +35,33 @@ class Clients:
 
     async def run(self, seed, stop):
         """Until `stop` is set, and then to the end of each request. Leaves no connection open."""
-        async with (
-            open_session() as http,
-            open_session(narrow_socket) as narrow,
-            asyncio.TaskGroup() as group,
-        ):
-            habits = [(self._ask, http)] * 8 + [(self._hang_up, http)] * 2 + [(self._read_slowly, narrow)]
-            for number, (habit, session) in enumerate(habits):
-                group.create_task(self._repeat(habit, session, Random(f"{seed} {number}"), stop))
+        async with asyncio.TaskGroup() as group:
+            for number, habit in enumerate([self._ask] * 8 + [self._hang_up] * 2 + [self._read_slowly]):
+                group.create_task(self._repeat(habit, Random(f"{seed} {number}"), stop))
 
-    async def _repeat(self, habit, http, random, stop):
-        while not stop.is_set():
-            try:
-                async with asyncio.timeout(PATIENCE):
-                    await habit(http, random)
-            except (aiohttp.ClientError, TimeoutError, AssertionError, ValueError, LookupError) as error:
-                self.outcomes["broken"] += 1
-                self.findings.add(Check.STRUCTURED, f"{habit.__name__} ended in {error!r}")
-            await asyncio.sleep(random.uniform(0, 0.3))
+    async def _repeat(self, habit, random, stop):
+        """It has one connection at a time, so its port shows which worker has its request."""
+        port = opened_at = None
+
+        def open_socket(address):
+            nonlocal port, opened_at
+            opened = narrow_socket(address) if habit == self._read_slowly else socket.socket(*address[:3])
+            opened.bind(("127.0.0.1", 0))
+            port, opened_at = opened.getsockname()[1], time.monotonic()
+            return opened
+
+        async with open_session(open_socket) as http:
+            while not stop.is_set():
+                try:
+                    async with asyncio.timeout(PATIENCE):
+                        await habit(http, random)
+                except (aiohttp.ClientError, TimeoutError, AssertionError, ValueError, LookupError) as error:
+                    if isinstance(error, _BROKEN) and self.havoc.has_cut(port, since=opened_at):
+                        self.outcomes["cut with their worker"] += 1
+                    else:
+                        self.outcomes["broken"] += 1
+                        self.findings.add(Check.STRUCTURED, f"{habit.__name__} ended in {error!r}")
+                await asyncio.sleep(random.uniform(0, 0.3))
 
     async def _ask(self, http, random):
         path, streamed = random.choice(KINDS)
@@ -124,6 +134,8 @@ class Clients:
                 for message in script:
                     await session.send_json(message)
             async for message in session:
+                if message.type is aiohttp.WSMsgType.ERROR:
+                    break
                 event = json.loads(message.data)
                 if event["type"] == "error":
                     self._examine_error(event)
@@ -132,6 +144,8 @@ class Clients:
                     self._compare((REALTIME, True), pieces, deltas, [expected] * pieces)
                     return
                 deltas += [event["delta"]] if "delta" in event else []
+        if session.close_code == aiohttp.WSCloseCode.ABNORMAL_CLOSURE:
+            raise aiohttp.ServerDisconnectedError
         raise AssertionError(f"a realtime session closed with {session.close_code} and no error")
 
     def _compare(self, kind, asked, got, expected):

@@ -8,12 +8,15 @@ SHOWN = 3
 
 class Check(StrEnum):
     WHOLE = "an answer equals the unbroken one"
-    STRUCTURED = "a request that fails gets a structured error"
+    STRUCTURED = "a request that fails gets a structured error, unless its own worker was struck"
     SAVED = "few requests fail"
     INNOCENT = "no request is quarantined, since none is poison"
     SPARED = "no healthy engine is killed"
     REPLACED = "every broken engine is replaced"
     OBEYED = "reloads, drains and restarts are carried out"
+    REVIVED = "each process that is killed, frozen or upgraded is replaced"
+    REMEMBERED = "a new control has the same drains, and no counter goes back"
+    UNPROVOKED = "no process of Lifeline's fails by itself"
     QUIET = "Lifeline logs no internal error, and stops in good order"
     GAUGES = "gauges return to zero"
     MEMORY = "memory stays flat"

@@ -1,8 +1,9 @@
-"""What Lifeline holds while no client is there."""
+"""What Lifeline's processes hold while no client is there."""
 
 import asyncio
 import time
-from dataclasses import astuple, dataclass
+from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,15 +27,24 @@ class Footprint:
     tasks: int
     descriptors: int
     children: int
-    memory: int
+    memory: dict[str, int]  # Of the largest process of each role.
 
     def __str__(self):
         counts = f"{self.tasks} tasks, {self.descriptors} descriptors, {self.children} children"
-        return f"gauges at {self.gauges}, {counts}, {self.memory / MIB:.1f} MiB"
+        memory = ", ".join(f"{role} {size / MIB:.1f}" for role, size in self.memory.items())
+        return f"gauges at {self.gauges}, {counts}; MiB: {memory}"
+
+    @property
+    def counts(self):
+        return self.gauges, self.tasks, self.descriptors, self.children
 
     def fits_in(self, other):
         """Memory apart, which is compared with an allowance."""
-        return all(mine <= theirs for mine, theirs in zip(astuple(self)[:-1], astuple(other), strict=False))
+        return all(mine <= theirs for mine, theirs in zip(self.counts, other.counts, strict=True))
+
+    def least(self, other):
+        memory = {role: min(size, other.memory[role]) for role, size in self.memory.items()}
+        return Footprint(*map(min, self.counts, other.counts), memory)
 
 
 async def measure(proxy, seconds, *, until=None):
@@ -45,7 +55,7 @@ async def measure(proxy, seconds, *, until=None):
         if until and least.fits_in(until) and time.monotonic() > trimmed_at:
             break
         await asyncio.sleep(0.07)
-        least = Footprint(*map(min, astuple(least), astuple(await _sample(proxy))))
+        least = least.least(await _sample(proxy))
     return least
 
 
@@ -57,11 +67,15 @@ async def _sample(proxy):
     for family in text_string_to_metric_families("\n".join(wanted)):
         for sample in family.samples:
             totals[sample.name] = totals.get(sample.name, 0) + abs(int(sample.value))
-    process = psutil.Process(proxy.pid)
-    return Footprint(
-        gauges=sum(totals[name] for name in _GAUGES),
-        tasks=totals["lifeline_tasks"],
-        descriptors=process.num_fds(),
-        children=len(process.children(recursive=True)),
-        memory=process.memory_info().rss,
-    )
+    top = psutil.Process(proxy.pid)
+    roles = {"top": [top]} | {role: proxy.processes(role) for role in ("launch", "control", "worker")}
+    descriptors, memory = 0, dict.fromkeys(roles, 0)
+    for role, processes in roles.items():
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):  # An old worker, which has just finished.
+                # Without the pages of files, which a forked process maps anew as it uses them.
+                size = process.memory_info()
+                memory[role] = max(memory[role], size.rss - size.shared)
+                descriptors += process.num_fds()
+    gauges, children = sum(totals[name] for name in _GAUGES), len(top.children(recursive=True))
+    return Footprint(gauges, totals["lifeline_tasks"], descriptors, children, memory)

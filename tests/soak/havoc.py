@@ -6,16 +6,17 @@ import os
 import signal
 import time
 from collections import Counter
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from random import Random
 
 import psutil
 
+from proxy.drill.own_processes import peer_ports
 from proxy.sim.faults import DEATHS, REQUEST_FAULTS
 from tests.harness.processes import Simulator
 from tests.harness.waiting import eventually
-from tests.soak.deployment import REPLICAS, supervised
+from tests.soak.deployment import REPLICAS, WORKERS, supervised
 from tests.soak.findings import Check
 
 _AT_ONCE = 3
@@ -26,7 +27,16 @@ class Havoc:
         self.deployment, self.guest, self.findings = deployment, guest, findings
         self.done = Counter()
         self.harmed, self.retired = set(), set()  # The pids that may die, and those that may be stopped.
+        self.struck = set()  # The pids of Lifeline's own that may fail.
+        self.replacements = (
+            self.kill_control,
+            self.freeze_control,
+            self.kill_worker,
+            self.freeze_worker,
+            self.upgrade,
+        )
         self.acts = (
+            *self.replacements,
             *(self.death, self.death, self.abort, self.kill, self.kill_all, self.hang, self.freeze),
             *(
                 self.failed_requests,
@@ -36,31 +46,37 @@ class Havoc:
                 self.slow_health,
                 self.pause_lifeline,
             ),
-            *(self.drain, self.restart, self.reload, self.reload, self.bad_reload),
+            *(self.drain, self.restart, self.reload, self.reload, self.bad_reload, self.bad_upgrade),
         )
         self._random, self._deck = Random(seed), []
         self._taken, self._file = set(), asyncio.Lock()
-        self._awake = (
-            asyncio.Lock()
-        )  # A sleep that begins and ends while Lifeline is stopped leaves no trace.
+        # One fault of Lifeline's at a time. A sleep that begins and ends during one would leave no trace.
+        self._awake = asyncio.Lock()
+        self._drained, self._cut_at = set(), {}  # The second has the ports of struck workers' clients.
         self._aborting, self._aborted_until = 0, -math.inf
 
     @property
     def has_tried_everything(self):
-        return self.done.total() >= len(self.acts)
+        return all(self.done[act.__name__] >= self.acts.count(act) for act in self.acts)
 
     def has_aborted_requests(self, *, since):
         """Whether an engine has done so and gone on serving."""
         return self._aborting or self._aborted_until > since
 
-    async def run(self, is_over):
+    def has_cut(self, port, *, since):
+        """Whether a worker was struck while it had that client's connection."""
+        return self._cut_at.get(port, -math.inf) > since
+
+    async def run(self, is_over, *, keep_processes=False):
         """Returns when each act has been undone, and each broken engine has ended."""
         turns = asyncio.Semaphore(_AT_ONCE)
         async with asyncio.TaskGroup() as group:
             while not is_over():
-                await turns.acquire()
                 self._deck = self._deck or self._random.sample(self.acts, len(self.acts))
                 act = self._deck.pop()
+                if keep_processes and act in self.replacements:
+                    continue
+                await turns.acquire()
                 self.done[act.__name__] += 1
                 task = group.create_task(act(Random(self._random.random())))
                 task.add_done_callback(lambda _: turns.release())
@@ -111,30 +127,64 @@ class Havoc:
 
     async def pause_lifeline(self, random):
         async with self._awake:
-            await _pause(self.deployment.proxy.pid, random.uniform(0.5, 2.5))
+            proxy, seconds = self.deployment.proxy, random.uniform(0.5, 2.5)
+            pids = [
+                proxy.pid,
+                *(each.pid for role in ("control", "worker") for each in proxy.processes(role)),
+            ]
+            await asyncio.gather(*(_pause(pid, seconds) for pid in pids))
+
+    # These must end in new processes of Lifeline's, and spare every engine.
+
+    async def kill_control(self, random):
+        async with self._awake, self._checking_handover(random):
+            await self._strike_control(signal.SIGKILL)
+
+    async def freeze_control(self, random):
+        async with self._awake, self._checking_handover(random):
+            await self._strike_control(signal.SIGSTOP)
+
+    async def kill_worker(self, _random):
+        await self._strike_worker(signal.SIGKILL)
+
+    async def freeze_worker(self, _random):
+        await self._strike_worker(signal.SIGSTOP)
+
+    async def upgrade(self, random):
+        async with self._file, self._awake, self._checking_handover(random):
+            old = await self._serving()
+            await self._upgrade("done")
+            await self._await_successors(old)
+
+    async def bad_upgrade(self, random):
+        async with self._file, self._awake:
+            self.deployment.write(admission={"max_concurrent": -random.randint(1, 9)})
+            await self._upgrade("failed")
+            self.deployment.write()
+            await self._order("reload", (200,))
 
     # An operator's.
 
     async def drain(self, random):
         """Others may break the engine meanwhile."""
-        name = random.choice(REPLICAS)
-        await self._order(f"backends/{name}/drain", (200, 409), timeout=random.choice((0, 0.2, 30)))
-        await asyncio.sleep(random.uniform(0.5, 3))
-        await self._order(f"backends/{name}/undrain", (200, 409))
+        async with self._draining(random):
+            await asyncio.sleep(random.uniform(0.5, 3))
 
     async def restart(self, random):
         async with self._engine(random) as engine:
             self.retired.add(engine.pid)
+            was_control_replaced = self.deployment.watch_control()
             restart = await self._order(
                 f"backends/{engine.name}/restart", (202, 409), timeout=0.2, force=True
             )
 
             async def is_over():
-                return (await self.deployment.read(f"restarts/{restart['id']}"))["state"] != "running"
+                state = (await self.deployment.read(f"restarts/{restart['id']}")).get("state")
+                return state != "running" if state else was_control_replaced()  # A new one has no record.
 
             if "id" in restart:
                 await self._await(is_over, Check.OBEYED, f"the restart of {engine} never ended")
-            if is_alive(engine.pid):  # It was refused, or gave way to a drain.
+            if is_alive(engine.pid) and not was_control_replaced():  # It was refused, or gave way to a drain.
                 self.retired.discard(engine.pid)
 
     async def reload(self, random):
@@ -158,6 +208,74 @@ class Havoc:
             await self._order("reload", (422,))
             self.deployment.write()
             await self._order("reload", (200,))
+
+    async def _strike_control(self, number):
+        control = self.deployment.proxy.control
+        self.struck.add(control.pid)
+        with self.deployment.replacing_control():
+            control.send_signal(number)
+            await self._await_successors({control.pid})
+
+    async def _strike_worker(self, number):
+        async with self._awake:
+            workers = [
+                psutil.Process(pid) for pid, role in (await self._serving()).items() if role == "worker"
+            ]
+            worker = max(workers, key=lambda each: len(peer_ports(each)))
+            self.struck.add(worker.pid)
+            worker.suspend()  # So that it takes no connection between the look and the fault.
+            await eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+            self._cut_at |= dict.fromkeys(peer_ports(worker), time.monotonic())
+            worker.send_signal(number)
+            await self._await_successors({worker.pid})
+
+    async def _upgrade(self, outcome):
+        """By signal, which is not refused during an operator's restart."""
+        deployment = self.deployment
+        before = (await deployment.read("status"))["last_upgrade"]
+
+        async def ended():
+            latest = (await deployment.read("status"))["last_upgrade"]
+            return latest != before and latest["state"] != "running" and latest
+
+        with deployment.replacing_control() if outcome == "done" else nullcontext():
+            deployment.proxy.process.send_signal(signal.SIGUSR2)
+            if latest := await self._await(ended, Check.REVIVED, "an upgrade never ended"):
+                self.findings.expect(Check.REVIVED, latest["state"] == outcome, f"not {outcome}: {latest}")
+
+    async def _serving(self):
+        """The role of each process that an upgrade would replace, by pid."""
+        processes = (await self.deployment.read("status"))["processes"]
+        return {
+            each["pid"]: each["role"] for each in processes if each["role"] != "root" and not each["leaving"]
+        }
+
+    async def _await_successors(self, old):
+        async def have_come():
+            serving = await self._serving()
+            return serving.keys().isdisjoint(old) and len(serving) == 1 + WORKERS
+
+        await self._await(have_come, Check.REVIVED, f"nothing took the place of {old}")
+
+    @asynccontextmanager
+    async def _checking_handover(self, random):
+        """Around the end of a control process."""
+        count = partial(self.deployment.proxy.metric, "lifeline_requests_total")
+        async with self._draining(random) as (name, is_drained):
+            before = await count()
+            yield
+            drains, after = (await self.deployment.read(f"backends/{name}"))["drains"], await count()
+            self.findings.expect(Check.REMEMBERED, "operator" in drains or not is_drained, f"{name}'s drain")
+            self.findings.expect(Check.REMEMBERED, after >= before, f"{after} requests, after {before}")
+
+    @asynccontextmanager
+    async def _draining(self, random):
+        name = random.choice([name for name in REPLICAS if name not in self._drained])
+        self._drained.add(name)
+        answer = await self._order(f"backends/{name}/drain", (200, 409), timeout=random.choice((0, 0.2, 30)))
+        yield name, "backend" in answer
+        await self._order(f"backends/{name}/undrain", (200, 409))
+        self._drained.remove(name)
 
     async def _break(self, random, harm):
         async with self._engine(random) as engine:
@@ -195,7 +313,7 @@ class Havoc:
 
     async def _await(self, condition, check, detail):
         try:
-            await eventually(condition, self.deployment.patience)
+            return await eventually(condition, self.deployment.patience)
         except AssertionError:
             self.findings.add(check, detail)
 

@@ -13,7 +13,7 @@ from tests.soak.footprint import MIB, measure
 from tests.soak.havoc import Havoc, is_alive
 
 LONGEST_ROUND = 120
-MEMORY_ALLOWANCE = 8 * MIB  # After the first round. Bounded tables go on filling for a while.
+MEMORY_ALLOWANCE = 8 * MIB  # For each process. Bounded tables go on filling for a while.
 ERROR_ALLOWANCE = 0.05
 
 
@@ -22,7 +22,10 @@ class Soak:
         self.stage, self.seed, self.module = stage, seed, module
         self.time_to_rest = 40
         self.findings, self.deployment = Findings(), Deployment(stage)
-        self.footprints = []
+        self.footprints, self._warm = (
+            [],
+            1,
+        )  # The second is the index of the one that memory is compared with.
 
     async def start(self):
         stage = self.stage
@@ -38,7 +41,10 @@ class Soak:
         self.footprints.append(await measure(self.proxy, 3))
 
     async def run(self, seconds):
-        """On a slow machine it takes longer, until each act has had its turn."""
+        """On a slow machine it takes longer, until each act has had its turn.
+
+        Its second half replaces none of Lifeline's processes, since that would hide what they leak.
+        """
         rounds, began = max(2, round(seconds / LONGEST_ROUND)), time.monotonic()
         for number in range(1, rounds + 1):
             ends = max(began + seconds * number / rounds, time.monotonic() + seconds / rounds / 2)
@@ -46,14 +52,14 @@ class Soak:
             def is_over(ends=ends):
                 return time.monotonic() >= ends and self.havoc.has_tried_everything
 
-            await self.play(self.havoc.run(is_over))
+            await self.play(self.havoc.run(is_over, keep_processes=number > rounds // 2))
+            self._warm = min(number, rounds // 2 + 1)
             whole = self.clients.outcomes["whole"]
             print(f"{time.monotonic() - began:5.0f} s, {whole:6} whole. At rest: {self.footprints[-1]}")
         whole, outcomes = self.clients.whole, self.clients.outcomes
         self.findings.expect(Check.SAVED, whole.keys() == set(KINDS), f"only these were whole: {whole}")
-        self.findings.expect(
-            Check.SAVED, outcomes["hung up"] and outcomes["of these, read slowly"], str(outcomes)
-        )
+        rare = ("hung up", "of these, read slowly", "cut with their worker")
+        self.findings.expect(Check.SAVED, all(outcomes[name] for name in rare), str(outcomes))
 
     async def play(self, havoc):
         """One round: traffic for as long as `havoc` lasts, and then a rest."""
@@ -89,13 +95,16 @@ class Soak:
         return {"requests": dict(outcomes), "acts": dict(self.havoc.done), "lifeline": figures}
 
     def _compare_footprints(self):
-        cold, warm, last = self.footprints[0], self.footprints[1], self.footprints[-1]
+        cold, warm, last = self.footprints[0], self.footprints[self._warm], self.footprints[-1]
         for check, holds in (
             (Check.GAUGES, last.gauges == 0),
             (Check.TASKS, last.tasks <= cold.tasks),
             (Check.DESCRIPTORS, last.descriptors <= cold.descriptors),
             (Check.CHILDREN, last.children <= cold.children),
-            (Check.MEMORY, last.memory <= warm.memory + MEMORY_ALLOWANCE),
+            (
+                Check.MEMORY,
+                all(size <= warm.memory[role] + MEMORY_ALLOWANCE for role, size in last.memory.items()),
+            ),
         ):
             self.findings.expect(check, holds, f"{last}, from {warm if check is Check.MEMORY else cold}")
 
@@ -108,5 +117,7 @@ class Soak:
                 pid = pids[name] = line["pid"]
                 may_end = pid in harmed or pid in self.havoc.retired or name not in REPLICAS
                 self.findings.expect(Check.SPARED, may_end or is_alive(pid), f"this one is gone: {line}")
+            elif line["event"] == "process failed":
+                self.findings.expect(Check.UNPROVOKED, line["pid"] in self.havoc.struck, str(line))
             elif line.get("state") in ("dead", "failed"):
                 self.findings.expect(Check.SPARED, pids.get(name) in harmed, str(line))

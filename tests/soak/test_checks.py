@@ -7,7 +7,7 @@ from tests.harness.processes import Simulator
 from tests.harness.waiting import eventually
 from tests.soak.deployment import ENGINE_FLAGS
 from tests.soak.findings import Check
-from tests.soak.saboteur import LEAK, MISBEHAVE
+from tests.soak.saboteur import FORGET, LEAK, MISBEHAVE
 from tests.soak.soak import Soak
 
 
@@ -19,7 +19,7 @@ async def test_each_check_notices_its_bug(stage):
     await soak.play(eventually(lambda: outcomes["whole"] > 20))
     assert not found, str(soak.findings)
 
-    soak.proxy.process.send_signal(LEAK)
+    soak.proxy.processes("worker")[0].send_signal(LEAK)
     await soak.proxy.await_metric("lifeline_backend_requests_in_flight", 1)
     soak.time_to_rest = 2
     await soak.play(asyncio.sleep(0))
@@ -40,8 +40,23 @@ async def test_each_check_notices_its_bug(stage):
         assert Check.STRUCTURED not in found, str(soak.findings)
 
         await soak.proxy.await_state("ready")
-        soak.proxy.process.send_signal(MISBEHAVE)
+        await soak.havoc.kill_worker(Random(0))
+        await soak.havoc.kill_control(Random(0))
+        assert found.keys().isdisjoint({Check.STRUCTURED, Check.REMEMBERED, Check.REVIVED}), str(
+            soak.findings
+        )
+
+        soak.proxy.control.send_signal(FORGET)
+        await soak.havoc.kill_control(Random(0))
+        for worker in soak.proxy.processes("worker"):  # No act has struck these.
+            worker.kill()
         await eventually(lambda: Check.STRUCTURED in found)
+
+        deployment.write(admission={"max_concurrent": -1})
+        await soak.havoc._upgrade("done")
+        deployment.write()
+        soak.proxy.control.send_signal(MISBEHAVE)
+        await soak.proxy.logged("internal error")
         await soak.havoc.drain(Random(0))
 
         await deployment.order("pause")
