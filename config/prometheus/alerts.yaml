@@ -16,7 +16,7 @@ groups:
             "engine", "$1", "pod", "(.+)")
 
       # increase() misses what a counter had counted before its first scrape, so the rules below read the
-      # counters of a young process directly.
+      # counters of a young Lifeline directly. An upgrade changes neither its counters nor its start time.
       - record: lifeline:young_process:info
         expr: |
           (time() - process_start_time_seconds < bool 600) == 1 and ignoring (python, version) lifeline_build_info
@@ -164,6 +164,28 @@ groups:
           summary: A gateway cannot watch its pods.
           description: '{{ or $labels.pod $labels.instance }} has had no news from the API server for 5 minutes, so it finds no new pods.'
           runbook: docs/runbook.md#lifelinepodliststale
+
+      # The average, since a gauge that dips for one scrape would start the wait again.
+      - alert: LifelineWorkersSaturated
+        expr: avg_over_time(lifeline_worker_busy_ratio[3m]) >= 0.8
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Lifeline needs more workers, or more CPUs.
+          description: '{{ or $labels.pod $labels.instance }} has a worker that is {{ humanizePercentage $value }} busy. At 100%, streams slow down.'
+          runbook: docs/runbook.md#lifelineworkerssaturated
+
+      - alert: LifelineProcessFailed
+        expr: |
+          increase(lifeline_process_failures_total[10m]) > 0
+          or (lifeline_process_failures_total > 0 and ignoring (role) lifeline:young_process:info)
+        labels:
+          severity: warning
+        annotations:
+          summary: One of Lifeline's own processes died or froze.
+          description: '{{ or $labels.pod $labels.instance }} lost a {{ $labels.role }} process in the last 10 minutes.'
+          runbook: docs/runbook.md#lifelineprocessfailed
 
       # A Lifeline that cannot be scraped raises none of the alerts above.
       - alert: LifelineDown

@@ -89,7 +89,9 @@ def _essentials(status: Json) -> object:
         (each["name"], each["state"], each["advice"], (each["loading"] or {}).get("phase"), each["incident"])
         for each in status["backends"]
     ]
-    return backends, status["paused_since"], status["restarts"], status["last_reload"]
+    pids = [each["pid"] for each in status.get("processes", ())]
+    notes = ("paused_since", "restarts", "last_reload", "saturation", "last_upgrade")
+    return backends, pids, *map(status.get, notes)
 
 
 def _render(status: Json, *, notes_first: bool = False) -> RenderableType:
@@ -134,6 +136,8 @@ def _fleet_notes(status: Json) -> Iterator[str]:
         f"Requests: {requests['in_flight']} in flight, {requests['queued']} queued; {requests['finished']} "
         f"finished and {requests['saved']} saved in {since(status['started_at'], now)}."
     )
+    if status.get("processes"):  # A Lifeline from before this command was installed may list none.
+        yield from _process_notes(status)
     if status["paused_since"]:
         yield f"Restarts have been paused for {since(status['paused_since'], now)}: `lifeline resume`."
     if status["quarantined"]:
@@ -155,6 +159,34 @@ def _fleet_notes(status: Json) -> Iterator[str]:
     if reload and reload["outdated"]:
         names = ", ".join(reload["outdated"])
         yield f"The new settings are not in force for {names}. Mend them, or run `lifeline reload` again."
+
+
+def _process_notes(status: Json) -> Iterator[str]:
+    workers = [each for each in status["processes"] if each["role"] == "worker"]
+    serving = [each["busy"] for each in workers if not each["leaving"]]
+    leaving = [each["version"] for each in workers if each["leaving"]]
+    said = [f"Lifeline {status['version']}: {_workers(len(serving))}"]
+    if serving:
+        said[0] += f", {'at most ' * (len(serving) > 1)}{max(serving):.0%} busy"
+    if leaving:
+        said.append(f"{_workers(len(leaving))} of {', '.join(sorted(set(leaving)))} still finishing requests")
+    said += [
+        f"its top process runs {each['version']} until a restart"
+        for each in status["processes"]
+        if each["role"] == "root" and each["version"] != status["version"]
+    ]
+    yield "; ".join(said) + "."
+    if status["saturation"]:
+        yield status["saturation"]
+    match status["last_upgrade"]:
+        case {"state": "running"}:
+            yield "An upgrade is under way."
+        case {"state": "failed", "detail": detail}:
+            yield f"The last upgrade failed, so the old version goes on: {detail}"
+
+
+def _workers(number: int) -> str:
+    return f"{number} worker{'s' * (number != 1)}"
 
 
 def _backend_notes(status: Json) -> Iterator[RenderableType]:

@@ -4,13 +4,14 @@ import secrets
 
 import msgspec
 
+from proxy.control.admin.advice import busiest_worker
 from proxy.control.admin.replies import Code, RefusalError
 from proxy.control.admin.shapes import Process, Upgrade
 from proxy.control.supervise.process import describe_exit
 from proxy.link.member import Member
 from proxy.link.packets import Packet
 from proxy.link.root import Order
-from proxy.link.table import BUSY
+from proxy.link.table import BUSY, CPU_WAIT
 
 ACCEPT_TIMEOUT = 5.0
 
@@ -25,6 +26,9 @@ class Processes:
         )
         for role in ("control", "worker", "launcher"):
             self._replaced.labels(role)
+        gauge = member.metrics.gauge
+        gauge("worker_busy_ratio", "The busiest worker's share of time with work.", lambda: self._load()[0])
+        gauge("worker_cpu_wait_ratio", "Its share of time with work and no CPU.", lambda: self._load()[1])
         member.subscribe(self._on_packet)
 
     @property
@@ -39,7 +43,8 @@ class Processes:
                 each["pid"],
                 each["version"],
                 each["is_leaving"],
-                round(self._member.table.row(each["row"])[BUSY], 2) if each["row"] else None,
+                self._share(each["row"], BUSY),
+                self._share(each["row"], CPU_WAIT),
             )
             for each in self._running
             if each["role"] != "launcher" and each["pid"]
@@ -55,6 +60,13 @@ class Processes:
         if self.upgrade is None or self.upgrade.id != name:
             raise RefusalError(Code.CONFLICT, "Lifeline is starting, stopping or being upgraded already.")
         return self.upgrade
+
+    def _share(self, row: int, cell: int) -> float | None:
+        return round(self._member.table.row(row)[cell], 2) if row else None
+
+    def _load(self) -> tuple[float, float]:
+        worker = busiest_worker(self.describe())
+        return (worker.busy or 0, worker.cpu_wait or 0) if worker else (0, 0)
 
     def _on_packet(self, packet: Packet, _: list[int]) -> None:
         log = self._member.logs.log

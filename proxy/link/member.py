@@ -12,16 +12,16 @@ import uvloop
 
 from proxy.config import Live
 from proxy.engine.client import open_session
+from proxy.link.load import LoadMeter
 from proxy.link.packets import Packet
 from proxy.link.root import Order, Root
-from proxy.link.table import BUSY, HEARTBEAT, Table
+from proxy.link.table import BUSY, CPU_WAIT, HEARTBEAT, Table
 from proxy.runtime.isolation import notify
 from proxy.runtime.logs import Logs
 from proxy.runtime.metrics import Metrics
 from proxy.runtime.notifier import Notifier
 
 BEAT_EVERY = 0.5
-BUSY_WINDOW = 5.0  # Seconds over which the use of a core is smoothed.
 
 
 class Member:
@@ -71,7 +71,7 @@ class Member:
         loop.set_exception_handler(self._report)
         self.root.channel.setblocking(False)
         loop.add_reader(self.root.channel, self._read)
-        self._beat(time.monotonic(), time.thread_time())
+        self._beat(LoadMeter())
         async with open_session() as self.session:
             await main(self)
 
@@ -86,9 +86,9 @@ class Member:
             notify(self._listeners, packet, descriptors)
             self.changed.fire()
 
-    def _beat(self, last_at: float, last_used: float) -> None:
+    def _beat(self, meter: LoadMeter) -> None:
         """The top process replaces one whose event loop has stopped doing this."""
-        now, used, own = time.monotonic(), time.thread_time(), self.table.own
-        own[HEARTBEAT] = now
-        own[BUSY] += (used - last_used - own[BUSY] * (now - last_at)) / max(BUSY_WINDOW, now - last_at)
-        asyncio.get_running_loop().call_later(BEAT_EVERY, self._beat, now, used)
+        own = self.table.own
+        own[HEARTBEAT] = time.monotonic()
+        own[BUSY], own[CPU_WAIT] = meter.measure()
+        asyncio.get_running_loop().call_later(BEAT_EVERY, self._beat, meter)

@@ -17,8 +17,9 @@ _ROW_BYTES = 8 * _ROW
 # The cells of a process, which take the first columns.
 HEARTBEAT = 0
 WORKER = 1  # A worker's number, which no other has had. Zero in any other row.
-BUSY = 2  # The share of a core that it has lately used.
+BUSY = 2  # The share of the time for which its event loop has lately had work.
 IN_FLIGHT = 3
+CPU_WAIT = 63  # The part of BUSY for which it had no CPU.
 FIRST_COLUMN = 4
 
 _END = 0  # In the top process's own row: the index at which the rows in use end.

@@ -11,8 +11,9 @@ from prometheus_client.registry import Collector
 Sample = tuple[str, dict[str, str], float]
 
 _CUMULATIVE = ("counter", "histogram")
+_STARTED = "process_start_time_seconds"  # It says when the counters began, so it lasts as they do.
 # These are not added: each process has the whole, or its own opinion of it.
-_LEAST = ("lifeline_build", "lifeline_backend_concurrency_limit", "process_start_time_seconds")
+_LEAST = ("lifeline_build", "lifeline_backend_concurrency_limit", _STARTED)
 
 
 class Family(Struct, array_like=True):
@@ -35,7 +36,8 @@ class Totals(Struct):
         """The counts of any other process are final. Those of any other backend are forgotten."""
         gone = [self.latest.pop(each) for each in list(self.latest) if each not in processes]
         if gone:
-            self.ended = [family for family in add([self.ended, *gone]) if family.kind in _CUMULATIVE]
+            families = add([self.ended, *gone])
+            self.ended = [each for each in families if each.kind in _CUMULATIVE or each.name == _STARTED]
         for family in self.ended:
             family.samples[:] = [
                 each for each in family.samples if "backend" not in each[1] or each[1]["backend"] in backends

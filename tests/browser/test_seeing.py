@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import signal
 
 import pytest
 from playwright.async_api import expect
@@ -19,6 +20,7 @@ from tests.browser.scenes import (
     row,
 )
 from tests.failures.clients import HELLO, post, route_of
+from tests.monitoring.saturation import saturated
 
 pytestmark = pytest.mark.usefixtures("forked_engines")
 HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>&amp;"
@@ -122,3 +124,14 @@ async def test_a_frozen_only_engine_shows_as_an_outage(stage, visitor):
     await engine.fault("clear")
     await request
     await expect(headline(page)).to_have_text("The backend is ready")
+
+
+async def test_a_failed_upgrade_and_a_saturated_worker_are_told(stage, visitor):
+    proxy = await stage.serve(await stage.simulator())
+    page = await visitor.open(proxy.admin_url)
+    await expect(page.locator("footer")).to_contain_text(re.compile(r"1 worker, \d+% busy"))
+    proxy.settings_path.write_text("prot: 1")
+    proxy.process.send_signal(signal.SIGUSR2)
+    await expect(page.locator("main")).to_contain_text(re.compile("The last upgrade failed.*prot"))
+    async with saturated(proxy):
+        await expect(page.locator("main")).to_contain_text("A worker is near saturation")

@@ -127,6 +127,9 @@ async def test_the_supervised_compose_service(stage, programs):
     proxy = stage.spawn([*LIFELINE, *command[:-1], str(unused_port())], Proxy, env=env)
     await proxy.await_listening()
     await proxy.await_features(1)
+    [check] = re.findall(r"^HEALTHCHECK .*\n +CMD (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    check = [sys.executable, *json.loads(check)[2:], str(proxy.pid)]
+    assert await stage.spawn(check).await_exit() == 0
     await assert_survives_a_crash_and_drains(stage, proxy)
 
 
@@ -146,7 +149,7 @@ def unit(tmp_path, programs):
     return keys
 
 
-async def test_the_unit_starts_reloads_and_stops(stage, unit, tmp_path):
+async def test_the_unit_starts_reloads_upgrades_and_stops(stage, unit, tmp_path):
     assert (unit["KillMode"], unit["OOMPolicy"]) == (["mixed"], ["continue"])
     assert int(unit["TimeoutStopSec"][0]) > LONGEST_STOP
     env = dict(word.split("=", 1) for line in unit["Environment"] for word in line.split()) | FREE_PORTS
@@ -174,6 +177,16 @@ async def test_the_unit_starts_reloads_and_stops(stage, unit, tmp_path):
     await proxy.await_features(2)
     assert await reload()
     await proxy.logged("reloaded")
+
+    async def upgrade():
+        """As docs/deployment.md says: from a shell that has none of the unit's environment."""
+        command = [str(tmp_path / "opt/lifeline/bin/lifeline"), "upgrade", "--admin-url", proxy.admin_url]
+        assert await stage.spawn(command).await_exit(60) == 0
+
+    control, engines = proxy.control, [await proxy.engine_pid(name) for name in await proxy.states()]
+    await assert_whole_despite(stage, proxy, upgrade)
+    assert proxy.control != control
+    assert [await proxy.engine_pid(name) for name in await proxy.states()] == engines
 
     settings.write_text(f"{example}\nprot: 1\n")
     assert not await reload()

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import yaml
 
-from tests.harness.processes import unused_port
+from tests.harness.processes import LIFELINE, unused_port
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
+from tests.monitoring.saturation import saturated
 from tests.monitoring.test_rules import ALERTS, ROOT, RULES
 from tests.poison.cast import POISON, fragile, post
 from tests.resume.asks import chat
@@ -152,6 +153,10 @@ async def test_alerts_and_the_dashboard_through_a_bad_day(stage, api):
         os.kill(await pods["a"].engine_pid("replica-0"), signal.SIGKILL)
         await prometheus.await_scrapes()
 
+    pods["b"].worker.kill()
+    [alert] = await prometheus.await_alert("LifelineProcessFailed")
+    assert (alert["labels"]["pod"], alert["labels"]["role"]) == ("b", "worker")
+
     await gateway.reconfigure(hold={"grace": 0, "timeout": 0})  # For the refusal below.
     Path(gateway.process.args[-1]).write_text("prot: 1")  # noqa: ASYNC240
     await prometheus.await_alert("LifelineReloadFailed")
@@ -173,7 +178,8 @@ async def test_alerts_and_the_dashboard_through_a_bad_day(stage, api):
     await prometheus.await_alert("LifelineRequestsRefused")
     await prometheus.await_scrapes()
 
-    assert [name for name in ALERTS if not await prometheus.ever(f'ALERTS{{alertname="{name}"}}')] == []
+    silent = [name for name in ALERTS if not await prometheus.ever(f'ALERTS{{alertname="{name}"}}')]
+    assert silent == ["LifelineWorkersSaturated"]  # The next test has it.
     [group] = (await prometheus.ask("rules"))["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
     assert "Evaluating rule failed" not in prometheus.child.output
@@ -193,6 +199,21 @@ async def test_alerts_and_the_dashboard_through_a_bad_day(stage, api):
         if panel["type"] == "stat"
     }
     assert max(await prometheus.ever(filled(stats["Engines ready"]))) == "2"
+
+
+async def test_a_saturated_worker_raises_its_alert(stage):
+    proxy = await stage.serve(await stage.simulator())
+
+    async def is_busy():
+        return await proxy.metric("lifeline_worker_busy_ratio") > 0.85
+
+    async with saturated(proxy):
+        await eventually(is_busy, 60, longest_pause=0.5)  # First, since the rule takes an average.
+        prometheus = Prometheus(stage, {"a": proxy})
+        await prometheus.child.await_output("Server is ready to receive web requests")
+        await prometheus.await_alert("LifelineWorkersSaturated")
+        status = stage.spawn([*LIFELINE, "status", "--admin-url", proxy.admin_url])
+        await status.await_output(r"1 worker, \d+% busy.\nA worker is near saturation")
 
 
 def test_the_example_settings_are_valid():

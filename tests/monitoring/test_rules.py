@@ -63,6 +63,8 @@ def lifeline(instance, *engines, pod=None, born=None, gone=NEVER, job="fleet", *
         ("lifeline_quarantined_requests", ""): steps(*events.pop("quarantine", ())),
         ("lifeline_last_reload_successful", ""): steps(*events.pop("reload", ()), first=1),
         ("lifeline_kubernetes_watch_up", ""): steps(*events.pop("watch", ()), first=1),
+        ("lifeline_worker_busy_ratio", ""): steps(*events.pop("busy", ()), first=0.1),
+        ("lifeline_process_failures_total", 'role="worker"'): counted(*events.pop("crashes", ())),
     }
     assert not events
     for each in engines:
@@ -108,7 +110,9 @@ FAILED = firing("LifelineRequestsLost", instance="host", phase="before_output")
 REFUSED = firing("LifelineRequestsRefused", instance="host", outcome="engine_failed")
 BUDGET = firing("LifelineRetryBudgetSpent", instance="host")
 POISON = firing("LifelineRequestQuarantined", instance="host")
+CRASH = firing("LifelineProcessFailed", instance="host", role="worker")
 NO_REPLICA = "LifelineNoReadyReplica"
+SATURATED = firing("LifelineWorkersSaturated", instance="host")
 RESTART = (20, "restarting"), (22, "starting"), (26, "ready")
 
 # The series, and what fires at some minutes.
@@ -196,6 +200,12 @@ CASES = {
         alone(watch=[(10, 0), (12, 1), (20, 0), (30, 1)]),
         {11: [], 24: [], 25: [firing("LifelinePodListStale", instance="host")], 30: []},
     ),
+    "a burst of load, and then load that stays": (
+        alone(busy=[(10, 1), (12, 0.1), (20, 0.95), (30, 0.7), (31, 0.95), (40, 0.1)]),
+        {12: [], 14: [], 21: [], 26: [SATURATED], 31: [SATURATED], 41: []},
+    ),
+    "a worker that dies": (alone(crashes=[20]), {19: [], 20: [CRASH], 31: []}),
+    "a worker that dies before the first scrape": (alone(born=20, crashes=[20]), {20: [CRASH], 31: []}),
     "Lifeline and something else are down": (
         [*alone(gone=20), {"series": 'up{job="node",instance="host"}', "values": f"0x{END}"}],
         {

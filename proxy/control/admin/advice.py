@@ -2,13 +2,16 @@
 
 from time import monotonic
 
-from proxy.control.admin.shapes import BackendAction, BackendStatus, Condition, Traffic
+from proxy.control.admin.shapes import BackendAction, BackendStatus, Condition, Process, Traffic
 from proxy.control.fleet.backend import ManagedBackend
 from proxy.link.backend import Backend, Drain
 from proxy.policy.sidecar import describe
 from proxy.policy.state import DOWN, UP, State
 
 NAMES_IN_SUMMARY = 3
+# config/prometheus/alerts.yaml and the runbook have these too.
+NEAR_SATURATION = 0.8
+STARVED = 0.3
 
 
 def reason_for(backend: Backend) -> str:
@@ -97,6 +100,23 @@ def summarise(backends: list[BackendStatus], traffic: Traffic) -> str:
     else:
         said.append("No request was lost.")
     return " ".join(said)
+
+
+def busiest_worker(processes: list[Process]) -> Process | None:
+    """One that is leaving gets no new requests, so nothing can be done for it."""
+    workers = (each for each in processes if each.role == "worker" and not each.leaving)
+    return max(workers, key=lambda worker: worker.busy or 0, default=None)
+
+
+def saturation_advice(processes: list[Process]) -> str | None:
+    worker = busiest_worker(processes)
+    if worker is None or (worker.busy or 0) < NEAR_SATURATION:
+        return None
+    if (worker.cpu_wait or 0) >= STARVED:
+        remedy = "It often waits for a CPU, so more workers would not help. Give Lifeline more CPUs."
+    else:
+        remedy = "Raise `workers` in the settings, then run `lifeline upgrade`. Each worker needs a CPU."
+    return f"A worker is near saturation, where streams slow down. {remedy}"
 
 
 def counted(number: int, thing: str) -> str:

@@ -157,7 +157,8 @@ class Reloaded(Struct):
 class Process(Struct):
     """One of Lifeline's own. `leaving` marks an old worker that is finishing its requests after an upgrade.
 
-    `busy` is the share of a core that it has lately used.
+    `busy` is the share of the last few seconds for which it had work, and `cpu_wait` the part of that for
+    which it had no CPU.
     """
 
     role: Literal["root", "control", "worker"]
@@ -165,6 +166,7 @@ class Process(Struct):
     version: str
     leaving: bool
     busy: float | None
+    cpu_wait: float | None
 
 
 class Upgrade(Struct):
@@ -176,7 +178,10 @@ class Upgrade(Struct):
 
 
 class Status(Struct):
-    """`incidents` are the last few of this run. `restarts` are those under way, and the last that ended."""
+    """`incidents` are the last few of this run. `restarts` are those under way, and the last that ended.
+
+    `saturation` says what to do while a worker has little time to spare.
+    """
 
     version: str
     at: datetime
@@ -192,6 +197,7 @@ class Status(Struct):
     restarts: list[Restart]
     last_reload: Reloaded | None
     processes: list[Process]
+    saturation: str | None
     last_upgrade: Upgrade | None
 
 

@@ -7,7 +7,14 @@ from time import monotonic
 
 from proxy import __version__
 from proxy.config import Live
-from proxy.control.admin.advice import actions_for, advice_for, condition_of, reason_for, summarise
+from proxy.control.admin.advice import (
+    actions_for,
+    advice_for,
+    condition_of,
+    reason_for,
+    saturation_advice,
+    summarise,
+)
 from proxy.control.admin.events import Events
 from proxy.control.admin.restarts import Restarts
 from proxy.control.admin.shapes import (
@@ -73,6 +80,7 @@ class FleetStatus:
         traffic = Traffic(*waiting, **request_totals(self._totals))
         latest = _latest_by_backend(incidents)
         backends = [self._describe(replica, latest) for replica in self._replicas]
+        processes = self._processes.describe()
         return Status(
             version=__version__,
             at=now(),
@@ -87,7 +95,8 @@ class FleetStatus:
             incidents=[IncidentSummary.of(incident) for incident in incidents[:RECENT_INCIDENTS]],
             restarts=self._restarts.recent(),
             last_reload=self._reloader.last,
-            processes=self._processes.describe(),
+            processes=processes,
+            saturation=saturation_advice(processes),
             last_upgrade=self._processes.upgrade,
         )
 

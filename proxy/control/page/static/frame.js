@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { reconnect } from "./feed.js";
 import { badge, button, icon, notice, prose } from "./parts.js";
 import { changed, store } from "./store.js";
-import { ago, clock, names } from "./words.js";
+import { ago, clock, count, names } from "./words.js";
 
 const CONTACT = {
   connecting: ["starting", "Connecting"],
@@ -51,9 +51,14 @@ export function lostContact() {
 
 export function notices() {
   const { paused_since: paused, restart_mode: mode, restarts, last_reload: reload, backends } = store.status;
+  const { saturation, last_upgrade: upgrade } = store.status;
   const degraded = backends.filter((each) => each.fallbacks.length).map((each) => each.name);
   const warn = (key, text) => notice(key, "warn", "warning", text);
   return [
+    saturation && warn("saturation", prose(saturation)),
+    upgrade?.state === "running" && notice("upgrade", "busy", "turning", "Lifeline is being upgraded."),
+    upgrade?.state === "failed" &&
+      warn("upgrade", `The last upgrade failed, so the old version goes on: ${upgrade.detail}`),
     paused &&
       notice(
         "paused",
@@ -141,11 +146,21 @@ function lock() {
 }
 
 export function footer() {
-  const { version, started_at: startedAt } = store.status;
+  const { version, started_at: startedAt, processes } = store.status;
+  const workers = processes.filter((each) => each.role === "worker");
+  const serving = workers.filter((each) => !each.leaving);
+  const busy = Math.round(100 * Math.max(0, ...serving.map((each) => each.busy)));
+  const leaving = workers.length - serving.length;
+  const text = [
+    `Lifeline ${version}, started ${ago(startedAt)}.`,
+    `${count(serving.length, "worker")}, ${serving.length > 1 ? "at most " : ""}${busy}% busy.`,
+    leaving > 0 && `${count(leaving, "old worker")} still finishing requests.`,
+    "Times are in your time zone.",
+  ];
   return h(
     "footer.muted",
     {},
-    h("span", {}, `Lifeline ${version}, started ${ago(startedAt)}. Times are in your time zone.`),
+    h("span", {}, text.filter(Boolean).join(" ")),
     hasToken() && button("Forget the token", lock),
   );
 }
