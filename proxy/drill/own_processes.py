@@ -1,8 +1,8 @@
 """The processes of the drill's own Lifeline, and how a fault reaches them."""
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import Collection
 from contextlib import suppress
 
 import aiohttp
@@ -30,8 +30,9 @@ class OwnProcesses:
         except (psutil.Error, KeyError, ValueError):
             raise DrillError("Lifeline's processes are not those that its status lists.") from None
         self._doomed: list[psutil.Process] = []
+        self.struck_at = 0.0
 
-    async def inject(self, fault: Fault, streams: Collection[int]) -> set[int]:
+    async def inject(self, fault: Fault, streams: set[int]) -> set[int]:
         """Takes the ports of the clients in mid-answer. Returns those of all that a struck worker had."""
         ports: set[int] = set()
         try:
@@ -40,11 +41,13 @@ class OwnProcesses:
             elif fault.part == "control":
                 self._doomed = [target := self._control]
             else:
-                target = max(self._workers, key=lambda worker: len(peer_ports(worker).intersection(streams)))
-                self._doomed = [target]
+                held = {worker: await peer_ports(worker) for worker in self._workers}
+                self._doomed = [target := max(held, key=lambda worker: len(held[worker] & streams))]
+            self.struck_at = time.monotonic()
+            if fault.part == "worker":
                 target.suspend()  # So that it takes no connection between the look and the fault.
                 await self._deployment.until(lambda: target.status() == psutil.STATUS_STOPPED)
-                ports = peer_ports(target)
+                ports = await peer_ports(target)
             target.send_signal(fault.signal)
         except psutil.Error as error:
             raise DrillError(f"{fault.name} did not reach Lifeline: {error!r}") from None
@@ -74,8 +77,10 @@ class OwnProcesses:
         return [each["name"] for each in self._before["backends"] if now.get(each["name"]) != each["pid"]]
 
 
-def peer_ports(process: psutil.Process) -> set[int]:
-    return {each.raddr.port for each in process.net_connections("tcp") if each.raddr}
+async def peer_ports(process: psutil.Process) -> set[int]:
+    """In a thread, since it reads all of the machine's connections and would hold up the clients."""
+    connections = await asyncio.to_thread(process.net_connections, "tcp4")
+    return {each.raddr.port for each in connections if each.raddr}
 
 
 def _serving(status: Json) -> list[Json]:

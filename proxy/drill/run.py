@@ -118,15 +118,14 @@ class _Drill:
             if (status := await deployment.status(self._http)) is None:
                 raise DrillError("Lifeline gave no status.")
             own, streams = OwnProcesses(deployment, status), await self._await_streams(load)
-            injected_at = time.monotonic()
-            ports = await own.inject(fault, [each.port for each in streams])
+            ports = await own.inject(fault, {each.port for each in streams})
             exposed = [each for each in load.answers if each.seconds is None]
             if fault.part != "root" and await deployment.until(own.have_ended):
-                result.detect_seconds = _since(injected_at, time.monotonic())
+                result.detect_seconds = _since(own.struck_at, time.monotonic())
             if problem := await own.await_replacement(self._http, plan.timeout):
                 result.problems.append(problem)
             else:
-                result.recover_seconds = _since(injected_at, time.monotonic())
+                result.recover_seconds = _since(own.struck_at, time.monotonic())
             await asyncio.sleep(self._answer_time)  # So that the new processes meet some load too.
         if result.recover_seconds is not None and not await deployment.until(own.have_ended):
             result.recover_seconds = None

@@ -6,7 +6,7 @@ from playwright.async_api import expect
 
 from proxy.control.page.demo_client import QUESTION
 from tests.browser.scenes import answer, chart, press
-from tests.harness.processes import LIFELINE, Proxy
+from tests.harness.processes import LIFELINE, Proxy, Simulator
 from tests.harness.streams import CHAT
 from tests.harness.waiting import eventually
 
@@ -46,7 +46,8 @@ async def test_an_upgrade_breaks_neither_the_answer_nor_the_contact(stage, visit
     visitor.expected_errors += ["status of 401", "net::ERR_"]  # The old control's connections end.
     token = "correct-horse-battery-staple"
     argv = [*LIFELINE, "demo", "--port", "0", "--admin-port", "0"]
-    demo = stage.spawn(argv, Proxy, env={"LIFELINE_ADMIN_TOKEN": token})
+    patience = {"LIFELINE_HEALTH__STALL_AFTER": "100", "LIFELINE_HEALTH__HUNG_AFTER": "200"}
+    demo = stage.spawn(argv, Proxy, env=patience | {"LIFELINE_ADMIN_TOKEN": token})
     await demo.await_listening()
     page = await visitor.open((await demo.await_output(r"Open (\S+) in a browser"))[1])
     await page.get_by_label("Admin token").fill(token)
@@ -59,9 +60,15 @@ async def test_an_upgrade_breaks_neither_the_answer_nor_the_contact(stage, visit
 
     await press(page, "Stream an answer")
     await expect(page.locator(".leg")).to_have_text(re.compile(r"(\S+\s+){5}"))
-    await press(page, "Upgrade Lifeline")
-    await expect(page.locator("mark")).to_have_text(re.compile("Lifeline upgraded → simulated-. never"))
+    engines = [Simulator(line["url"], stage.http) for line in await demo.logged("engine started", 2)]
+    for engine in engines:  # So that the answer outlasts the upgrade on any machine.
+        await engine.fault("hang")
+    await press(page, "Upgrade")
+    await demo.logged("upgraded", timeout=90)
     await expect(page.locator("footer")).to_contain_text("1 old worker still finishing")
+    for engine in engines:
+        await engine.fault("clear")
+    await expect(page.locator("mark")).to_have_text(re.compile("Lifeline upgraded → simulated-. never"))
     await expect(chart(page, "Traffic")).to_contain_text("1 finished")  # The new control has the history.
     await press(page, "Kill it")
     async with stage.http.post(demo.url + CHAT, json=QUESTION) as response:

@@ -1,9 +1,11 @@
 """What Lifeline's processes hold while no client is there."""
 
 import asyncio
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -77,5 +79,15 @@ async def _sample(proxy):
                 size = process.memory_info()
                 memory[role] = max(memory[role], size.rss - size.shared)
                 descriptors += process.num_fds()
+    descriptors -= len(_kinds_of_saved_state(top))
     gauges, children = sum(totals[name] for name in _GAUGES), len(top.children(recursive=True))
     return Footprint(gauges, totals["lifeline_tasks"], descriptors, children, memory)
+
+
+def _kinds_of_saved_state(top):
+    """The top process holds a file of each, from when control first saves it. A second one is a leak."""
+    kinds = set()
+    for link in Path(f"/proc/{top.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            kinds.update(re.findall(r"^/memfd:(\D+)", str(link.readlink())))
+    return kinds

@@ -221,11 +221,12 @@ class Havoc:
             workers = [
                 psutil.Process(pid) for pid, role in (await self._serving()).items() if role == "worker"
             ]
-            worker = max(workers, key=lambda each: len(peer_ports(each)))
+            held = {each: len(await peer_ports(each)) for each in workers}
+            worker = max(held, key=held.get)
             self.struck.add(worker.pid)
             worker.suspend()  # So that it takes no connection between the look and the fault.
             await eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
-            self._cut_at |= dict.fromkeys(peer_ports(worker), time.monotonic())
+            self._cut_at |= dict.fromkeys(await peer_ports(worker), time.monotonic())
             worker.send_signal(number)
             await self._await_successors({worker.pid})
 

@@ -90,12 +90,12 @@ gateway:
   logs: false # Read pods/log of engines without a sidecar.
   evict: false # Restart engines without a sidecar by eviction.
   events: true
-  settings: {} # Lifeline's settings file.
+  settings: {} # Lifeline's settings file. Without `workers`, half of the CPUs that it may use get one, up to 8.
   env: []
   volumes: []
   volumeMounts: []
   resources:
-    requests: {cpu: 500m, memory: 256Mi}
+    requests: {cpu: 500m, memory: 384Mi} # Enough for 8 workers.
     limits: {memory: 2Gi}
   disruptionBudget:
     enabled: true

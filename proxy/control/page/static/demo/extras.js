@@ -137,7 +137,7 @@ export function extras() {
         class: "primary",
       }),
       faults,
-      button("Upgrade Lifeline", upgrade, { enabled: mayUpgrade, title: UPGRADE }),
+      button("Upgrade", upgrade, { enabled: mayUpgrade, title: UPGRADE }),
       h("span.progress", { role: "status" }, progress()),
     ),
     h("div.answer", { tabindex: 0, role: "group", "aria-label": "The answer" }, h("p", {}, text())),
