@@ -84,7 +84,8 @@ class Realtime:
             while update is not None:
                 update = await self._pump(call, client, await self._reopen(call), update)
         except asyncio.CancelledError:
-            await _close(client, WSCloseCode.GOING_AWAY)
+            if client.prepared:  # Or it has left during the handshake.
+                await _close(client, WSCloseCode.GOING_AWAY)
             raise
         except Exception as error:
             await self._send_error(call, client, error if isinstance(error, ProxyError) else internal_error())
@@ -143,7 +144,10 @@ class Realtime:
             self.scheduler.release(call, session.slot)
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(*tasks, _close(session.socket, WSCloseCode.OK), return_exceptions=True)
+            try:
+                await asyncio.gather(*tasks, return_exceptions=True)
+            finally:  # Not in a task, which a hang-up could cancel before it began.
+                await _close(session.socket, WSCloseCode.OK)
         results = [task.result() for task in tasks if not task.cancelled()]
         if session.failure.done() and not client.closed:
             raise await _explain(call, session)
