@@ -182,16 +182,20 @@ class Backend(ABC):
         asks_canary = thorough or self.answers_canaries
         self.request_probes(canary=asks_canary)
 
+        def find() -> Liveness | None:
+            # Another worker may be far behind, and only now read tokens that were made before the death.
+            return liveness(evidence, since, self._traffic.own_output_at)
+
         def answered() -> bool:
             # A canary can wait inside a sleeping engine, and says nothing of the time before it woke.
             if evidence is not self.evidence or self.state is State.SLEEPING:
                 return True
             if asks_canary:
-                return liveness(evidence, since) is not None
+                return find() is not None
             return evidence.observed.health_at >= since
 
         await self.changed.until(answered, timeout if thorough else HEALTH_LAG)
         if evidence is not self.evidence:
             return True
-        found = liveness(evidence, since)
+        found = find()
         return found is not Liveness.ALIVE if rejection.claims_death else found is Liveness.FAILING

@@ -68,6 +68,10 @@ class Traffic:
         return self._last(OUTPUT_AT)
 
     @property
+    def own_output_at(self) -> float:
+        return self.run_cells[OUTPUT_AT] or NEVER
+
+    @property
     def backlog_at(self) -> float:
         return self._last(BACKLOG_AT)
 

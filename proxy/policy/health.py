@@ -54,13 +54,17 @@ def judge(state: State, evidence: Evidence, now: float, settings: HealthSettings
     return _judge_suspect(evidence) if state is State.SUSPECT else None
 
 
-def liveness(evidence: Evidence, since: float) -> Liveness | None:
-    """What has been learnt about the engine after `since`. None while probes are still deciding."""
+def liveness(evidence: Evidence, since: float, output_at: float | None = None) -> Liveness | None:
+    """What has been learnt about the engine after `since`. None while probes are still deciding.
+
+    `output_at` takes the place of all requests' last output.
+    """
     seen = evidence.observed
+    live_at = evidence.live_at if output_at is None else max(seen.progress_at, output_at)
     if seen.health_failures:
         return Liveness.FAILING if seen.health_at >= since else None
     canary = seen.canary if seen.canary_at >= since else Canary.NONE
-    if canary is Canary.FINISHED or evidence.live_at > since + STALE_OUTPUT:
+    if canary is Canary.FINISHED or live_at > since + STALE_OUTPUT:
         return Liveness.ALIVE
     if canary in (Canary.LOST, Canary.ERROR):
         return Liveness.FAILING
