@@ -19,6 +19,8 @@ HEARTBEAT = 0
 WORKER = 1  # A worker's number, which no other has had. Zero in any other row.
 BUSY = 2  # The share of the time for which its event loop has lately had work.
 IN_FLIGHT = 3
+LOAD = 4  # One more than a worker's connections. Zero while it has no room, or does not accept.
+LOOKED_AT = 5  # When it last took a connection, or left one to another worker.
 CPU_WAIT = 63  # The part of BUSY for which it had no CPU.
 FIRST_COLUMN = 4
 
