@@ -136,7 +136,7 @@ class Control:
         )
         reporter = HopReporter(fleet, root.instance, root.started_at)
         endpoints = Endpoints(live, fleet, reporter, EndpointSource(workers, counts, sidecar))
-        self.page = StatusPage(resources.page, fleet, counts.totals, logs.redact)
+        self.page = StatusPage(resources.page, fleet, counts.totals, root, logs.redact)
         self.admin_application = build_application(guard, endpoints, api, self.page, counts.collect)
 
         archive.subscribe(events.note_incident)
@@ -151,7 +151,7 @@ class Control:
             *(part.run for part in (restarts, replicas, reconciler, reloader, starts, counts, self.handover)),
             partial(link.directory.run, lambda: live.settings.routing.refresh_interval),
             partial(events.run, status.of_fleet, counts.collect),
-            self.page.traffic.run,
+            self.page.run,
             *cluster.jobs,
             *((sidecar.watch, sidecar.drain_when_asked) if sidecar else ()),
         ]
@@ -189,6 +189,7 @@ class Control:
     async def prepare_to_leave(self) -> None:
         """For another control. Nothing may run after it."""
         await asyncio.gather(self._incidents.flush(), self._decisions.flush(), self._counts.collect())
+        self.page.save()
         self.handover.save()
         self._publisher.flush()
 
