@@ -17,10 +17,12 @@ _ROW_BYTES = 8 * _ROW
 # The cells of a process, which take the first columns.
 HEARTBEAT = 0
 WORKER = 1  # A worker's number, which no other has had. Zero in any other row.
-BUSY = 2  # The share of a core that it has lately used.
+BUSY = 2  # The share of the time for which its event loop has lately had work.
 IN_FLIGHT = 3
 LOAD = 4  # One more than a worker's connections. Zero while it has no room, or does not accept.
 LOOKED_AT = 5  # When it last took a connection, or left one to another worker.
+CPU_WAIT = 6  # The part of BUSY for which it had no CPU.
+# `proxy.worker.shared.cells` has 8 to 47, and `proxy.worker.poison.exchange` 48 to 55.
 FIRST_COLUMN = 4
 
 _END = 0  # In the top process's own row: the index at which the rows in use end.
