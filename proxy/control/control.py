@@ -96,7 +96,7 @@ class Control:
         starts = Starts(fleet, replicas, StartTimes(self._state_dir) if self._state_dir else None, log)
         restarts = Restarts(live, link, workers, replicas, client, starts, events, logs)
         self._reconciler = reconciler = Reconciler(live, replicas, restarts, log)
-        self.handover = Handover(member, fleet, link, replicas, reconciler, incidents, counts)
+        self.handover = Handover(member, fleet, link, replicas, reconciler, incidents, workers, counts)
         self._decisions = Decisions(member, self._state_dir, fleet, replicas, link.quarantine)
         guard = Guard(live, events.hang_up, log)
         followers = [each.apply_new_settings for each in (reconciler, replicas, guard, sidecar) if each]

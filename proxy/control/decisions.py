@@ -65,7 +65,7 @@ class Decisions:
             for cause in fallbacks.in_force:
                 replica.log.warning(f"the fallback for {cause} is still in force", cause=cause)
             if replica.supervisor and fallbacks.in_force != fallbacks.proven:
-                replica.supervisor.carry_on_from(replica.backend)  # So that one that fails is withdrawn.
+                replica.supervisor.carry_on_from(fallbacks)  # So that one that fails is withdrawn.
 
     def begin_saving(self) -> None:
         """Once Lifeline has started, so that a start with a mistyped command forgets nothing."""

@@ -19,9 +19,11 @@ from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
 from proxy.control.fleet.columns import Columns
 from proxy.control.fleet.reconciler import Reconciler
 from proxy.control.fleet.replicas import Replicas
+from proxy.control.fleet.rollout import Served
 from proxy.control.incidents.recorder import IncidentRecorder
 from proxy.control.supervise.drivers.process import ProcessDriver, RunningEngine
 from proxy.control.supervise.supervisor import Supervision
+from proxy.control.workers import Workers
 from proxy.diagnose.incident import Incident
 from proxy.link.link import Link
 from proxy.link.member import Member
@@ -72,11 +74,13 @@ class _Backend(Struct):
     entry: SavedEntry | None  # None unless `backends` lists it.
     supervision: Supervision | None
     engine: RunningEngine | None
+    way_back: tuple[SavedEntry, Fallbacks] | None  # See `Rollout.way_back_of`.
 
 
 class _State(Struct):
     generation: int
     has_keys: bool
+    is_drained: bool  # A sidecar, whose engine is about to stop.
     paused_since: datetime | None
     columns: Columns
     backends: list[_Backend]
@@ -95,17 +99,19 @@ class Handover:
         replicas: Replicas,
         reconciler: Reconciler,
         incidents: IncidentRecorder,
+        workers: Workers,
         counts: Counts,
     ) -> None:
         self._member, self._root = member, member.root
         self._fleet, self._link, self._replicas, self._reconciler = fleet, link, replicas, reconciler
         self._incidents, self._archive = incidents, incidents.archive
-        self._counts = counts
+        self._workers, self._counts = workers, counts
         self._saved: dict[int, object] = {}  # The essentials of each backend, as they were last saved.
         self._is_due = False
         self._changed = Notifier()
         fleet.subscribe_to_edits(self._on_edit)
         fleet.subscribe_to_notices(lambda *_: self._ask_for_save())
+        workers.changed.watch(self._ask_for_save)
         incidents.archive.subscribe(lambda _: self._ask_for_save())
         link.directory.subscribe(lambda _: self._ask_for_save())
         link.quarantine.subscribe(lambda: saved.save(self._root, "quarantine", link.quarantine.entries()))
@@ -124,6 +130,7 @@ class Handover:
         self._link.quarantine.replace_all(entries)
         for fingerprint, count in state.refusals.items():
             self._link.quarantine.set_refusals(fingerprint, count)
+        self._workers.set_drained(state.is_drained)
         self._fleet.use_columns(state.columns)
         self._replicas.pause_restarts(state.paused_since)
         self._reconciler.carry_on(state.addresses, state.outdated)
@@ -146,6 +153,7 @@ class Handover:
         state = _State(
             self._root.generation,
             bool(self._member.live.credentials.clients),
+            self._workers.is_drained,
             self._replicas.paused_since,
             self._fleet.columns,
             [self._describe(backend, has_left=backend not in present) for backend in known.values()],
@@ -160,9 +168,11 @@ class Handover:
     def _describe(self, backend: ManagedBackend, *, has_left: bool) -> _Backend:
         replica, evidence = self._replicas.of(backend), backend.evidence
         driver = replica and replica.supervisor and replica.supervisor.driver
-        entry = None
+        entry = way_back = None
         if replica and replica.index is not None:
             entry = SavedEntry.of(replica.entry, replica.index, replica.given_key)
+            if last := self._reconciler.rollout.way_back_of(replica):
+                way_back = SavedEntry.of(last.entry, replica.index, last.key), last.fallbacks
         return _Backend(
             backend.column,
             backend.traffic.run,
@@ -177,6 +187,7 @@ class Handover:
             entry,
             replica.supervision if replica else None,
             driver.save() if isinstance(driver, ProcessDriver) else None,
+            way_back,
         )
 
     def _restore_backend(self, was: _Backend, incident: Incident | None) -> None:
@@ -195,6 +206,10 @@ class Handover:
             self._replicas.adopt(backend, was.entry.read(), was.entry.place, was.supervision, was.engine)
         else:
             self._replicas.expect_claim(backend, was.supervision)
+        if was.way_back and (replica := self._replicas.of(backend)):
+            entry = was.way_back[0].read()
+            last = Served(entry, self._member.live.credentials.key_of(entry.engine), was.way_back[1])
+            self._reconciler.rollout.carry_on_with(replica, last)
 
     def _on_edit(self, backend: ManagedBackend) -> None:
         if self._essentials(backend) != self._saved.get(backend.column):

@@ -46,6 +46,8 @@ class Sidecar:
                 "Mount an emptyDir there, in this container and the engine's"
             ) from None
         self._run, self._served = self._volume.look(self._run), self._volume.read(hooks.SERVED)
+        if not self._run.wants_drain:  # Its container may have been restarted while there was no control.
+            self._workers.set_drained(False)
         self._add_replica()
 
     def engine_may_live(self) -> bool:
@@ -91,12 +93,13 @@ class Sidecar:
                 await self._looked.wait(None)
             self._log.info("the engine's container was restarted, so the pod is not stopping")
             self._add_replica()
-            self._workers.reopen()
+            self._workers.set_drained(False)
 
     async def _drain(self) -> None:
         backend = self._replica.backend
         self._log.info("draining, since the engine is about to stop", in_flight=self._workers.in_flight)
-        await backend.changed.until(lambda: backend.state not in UP, self._settings.drain_delay)
+        if not self._workers.is_drained:
+            await backend.changed.until(lambda: backend.state not in UP, self._settings.drain_delay)
         await self._workers.drain(self._live.settings.shutdown.drain_timeout)
         await self._workers.end_all()
         self._replica.dismiss(0)  # Or its stop would be recorded as a death.

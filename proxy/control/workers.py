@@ -14,6 +14,7 @@ from proxy.link.messages import Answer, EndAll, ExcuseDeath, Question, SetDraini
 from proxy.link.questions import Questions
 from proxy.link.table import IN_FLIGHT, Table
 from proxy.runtime.isolation import contained
+from proxy.runtime.notifier import Notifier
 
 ANSWER_TIMEOUT = 2.0
 LAST_WORDS_TIMEOUT = 1.5
@@ -43,7 +44,9 @@ class WorkerChannel:
 class Workers:
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._is_stopping = self._is_draining = False
+        self.is_drained = False  # By a sidecar, while Lifeline itself goes on.
+        self.changed = Notifier()
+        self._is_stopping = False
         self._workers: dict[int, WorkerChannel] = {}
         self._handlers: dict[type[Any], Callable[[WorkerChannel, Any], object]] = {}
         self._answers: dict[Topic, Callable[[bytes], Awaitable[bytes]]] = {}
@@ -51,7 +54,7 @@ class Workers:
         self._tasks: set[asyncio.Task[None]] = set()
         self.on(ToPeers, self._pass_on)
         self.on(Question, lambda worker, question: self._start(self._answer(worker, question)))
-        self.greet_with(lambda _: [SetDraining(self._is_draining)])
+        self.greet_with(lambda _: [SetDraining(self.is_drained)])
 
     @property
     def numbers(self) -> set[int]:
@@ -63,7 +66,7 @@ class Workers:
 
     @property
     def draining(self) -> bool:
-        return self._is_stopping or self._is_draining
+        return self._is_stopping or self.is_drained
 
     # What control's parts set up.
 
@@ -126,8 +129,7 @@ class Workers:
 
     async def drain(self, timeout: float) -> None:
         """They refuse new requests, and this waits for those in flight."""
-        self._is_draining = True
-        self.send(SetDraining(True))
+        self.set_drained(True)
         await self.catch_up()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
@@ -138,10 +140,10 @@ class Workers:
         self.send(EndAll())
         await self.drain(LAST_WORDS_TIMEOUT)
 
-    def reopen(self) -> None:
-        """After a drain that no exit has followed."""
-        self._is_draining = False
-        self.send(SetDraining(False))
+    def set_drained(self, is_drained: bool) -> None:
+        self.is_drained = is_drained
+        self.send(SetDraining(is_drained))
+        self.changed.fire()
 
     def _send(self, envelope: Envelope, is_meant: Callable[[WorkerChannel], bool]) -> None:
         for worker in filter(is_meant, self._workers.values()):

@@ -23,7 +23,7 @@ DEFAULT_ADMIN_PORT = 8081
 
 @pytest.fixture
 def lifeline(tmp_path, monkeypatch):
-    """Runs a command that starts nothing, in this process and in a directory where f.yaml holds `file`."""
+    """Runs a command that forks nothing, in this process and in a directory where f.yaml holds `file`."""
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.upper().startswith("LIFELINE_")]:
         monkeypatch.delenv(name)
@@ -56,9 +56,11 @@ def test_check_accepts_a_good_file_and_shows_no_secret(lifeline):
 
 
 @pytest.mark.parametrize("command", ["check -c f.yaml", "serve -c f.yaml", "run -c f.yaml -- true"])
-def test_a_wrong_file_gets_one_line(lifeline, command):
+async def test_a_wrong_file_gets_one_line(stage, command):
+    (stage.directory / "f.yaml").write_text("hold:\n  grase: 1")
+    child = stage.spawn([*LIFELINE, *command.split()], cwd=stage.directory, fork=True)
     message = "f.yaml:2: hold.grase: unknown key. The nearest valid key is hold.grace"
-    assert lifeline(*command.split(), file="hold:\n  grase: 1") == (2, f"lifeline: {message}\n")
+    assert (await child.await_exit(), child.output) == (2, f"lifeline: {message}\n")
 
 
 @pytest.mark.parametrize(
@@ -75,10 +77,10 @@ def test_check_refuses_backends_that_could_never_work(lifeline, file, reason):
     assert reason in output
 
 
-def test_serve_without_a_backend_says_how_to_give_one(lifeline):
-    code, output = lifeline("serve")
-    assert code == 2
-    assert "--backend URL" in output
+async def test_serve_without_a_backend_says_how_to_give_one(stage):
+    child = stage.spawn([*LIFELINE, "serve"], fork=True)
+    assert await child.await_exit() == 2
+    assert "--backend URL" in child.output
 
 
 def test_an_unknown_fault_is_refused_with_the_names(lifeline):

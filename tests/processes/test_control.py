@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from tests.admin.client import Operator
+from tests.harness.forks import through_stand_in
+from tests.harness.processes import SIMULATE
 from tests.harness.streams import CHAT, hear
 from tests.harness.waiting import eventually
 from tests.processes.load import QUESTION, under_load
@@ -157,3 +159,22 @@ async def test_everything_ends_with_the_top_process(stage):
     _, alive = await asyncio.to_thread(psutil.wait_procs, everything, 30)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
     assert len(everything) >= 6
+
+
+async def test_a_new_control_goes_back_from_a_command_that_does_not_start(stage):
+    gate, good = stage.directory / "gate", through_stand_in(SIMULATE, 0.1)
+    bad = ["sh", "-c", f"until [ -e {gate} ]; do sleep 0.05; done; exit 1 # {{port}}"]
+    quick = {"backoff": 0.05, "stop_timeout": 0.3}
+    proxy = await stage.lifeline("serve", backends=[{"name": "a", "command": good}], restart=quick)
+    operator = Operator(proxy)
+    await operator.reload(backends=[{"name": "a", "command": bad}])
+    await proxy.logged("engine started", 2)
+    await operator.post("/resume")
+    await kill_control(proxy)
+    held = asyncio.create_task(hear(stage.http, proxy, CHAT, QUESTION))
+    await proxy.await_metric("lifeline_requests_held", 1)
+    gate.touch()
+
+    assert (await held).ends == 1
+    assert (await operator.get("/status"))["last_reload"]["outdated"] == ["a"]
+    assert len(await proxy.logs("engine started")) == 3

@@ -142,3 +142,35 @@ async def test_a_backend_keeps_its_name_and_its_drain_although_its_place_in_the_
     await kill_control(proxy)
 
     assert await proxy.states() == {"backend-1": "draining"}
+
+
+async def test_a_sidecar_that_has_drained_stays_drained(stage, make_pod):
+    pod = await make_pod().start(sidecar={"drain_delay": 0})
+    await pod.simulator.fault("hang", after_tokens=3)
+    async with stage.http.post(pod.sidecar.url + CHAT, json=QUESTION | {"stream": True}) as stream:
+        stopping = asyncio.create_task(pod.stop_engine(30))
+
+        async def is_drained():
+            async with stage.http.get(f"{pod.sidecar.admin_url}/health") as response:
+                return (await response.json())["status"] == "shutting_down"
+
+        await eventually(is_drained)
+        await settle(pod.sidecar)
+        (frozen := pod.sidecar.control).kill()
+        await eventually(lambda: not frozen.is_running())
+        assert await is_drained()  # It waits in the backlog, so it is the new control's first answer.
+        await pod.simulator.fault("clear")
+        assert (await stream.read()).endswith(b"[DONE]\n\n")
+    await stopping
+
+
+async def test_a_pod_that_answered_the_last_control_is_evicted_when_it_hangs(stage, api, gateway):
+    engine = await stage.simulator()
+    api.add_pod("a", engine.url)
+    proxy = await gateway({"evict": True}, health=HANGS_FAST)
+    await settle(proxy)
+    (frozen := proxy.control).suspend()
+    await engine.fault("hang")
+    frozen.kill()
+
+    await eventually(lambda: api.evictions == ["a"])

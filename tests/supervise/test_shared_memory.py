@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.waiting import eventually
-from tests.supervise.support import ENGINE, QUICK, await_life, living, script, tree
+from tests.supervise.support import ENGINE, QUICK, await_life, engine_trees, living, script
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ async def test_only_the_engines_own_unused_segments_are_removed(stage, tmp_path,
     worker = f"trap '' TERM\n[ -e {once} ] || sleep 600 {held} &"
     engine = script(tmp_path / "engine", f"{worker}\nexec {ENGINE} --port $1")
     proxy = await stage.lifeline("serve", backends=[{"command": [str(engine), "{port}"]}], restart=QUICK)
-    processes = tree(proxy.pid)
+    processes = engine_trees(proxy)
     once.touch()
 
     with segments["psm_shared"].open("r+b") as file, mmap.mmap(file.fileno(), 1):

@@ -1,6 +1,8 @@
 """Has children whose settings have changed restarted, and goes back to the last settings that served."""
 
+import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from pydantic import SecretStr
@@ -11,9 +13,20 @@ from proxy.control.admin.restarts import Restarts
 from proxy.control.admin.shapes import Restart, RestartOrder
 from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.supervise.supervisor import Supervisor
-from proxy.link.backend import Drain
+from proxy.link.backend import Change, Drain
 from proxy.policy.evidence import NEVER
 from proxy.policy.reconcile import Entry
+from proxy.policy.restart import Fallbacks
+from proxy.policy.state import State
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """How a child was run when it last served."""
+
+    entry: Entry
+    key: str | None
+    fallbacks: Fallbacks
 
 
 class Rollout:
@@ -26,8 +39,8 @@ class Rollout:
         self._planned: dict[Replica, Entry] = {}  # What that restart has yet to apply.
         # Each try takes a working engine down, so a renewed certificate must not bring on another.
         self._given_up: list[Entry] = []
-        # For each successor, the predecessor to go back to if it never serves.
-        self._last_served: WeakKeyDictionary[Replica, Replica] = WeakKeyDictionary()
+        # For each successor, what to go back to if it never serves.
+        self._last_served: WeakKeyDictionary[Replica, Served] = WeakKeyDictionary()
         self._order = RestartOrder()
         self._left_outdated: list[str] = []
 
@@ -40,6 +53,21 @@ class Rollout:
     def give_up_on(self, names: list[str]) -> None:
         """An earlier control could not give these their new settings."""
         self._left_outdated = names
+
+    def way_back_of(self, child: Replica) -> Served | None:
+        """For one whose new command has yet to serve."""
+        return self._last_served.get(child) if child.supervisor and child.supervisor.can_roll_back else None
+
+    def carry_on_with(self, child: Replica, last: Served) -> None:
+        """An earlier control gave it a new command. The restart that would have judged that is gone."""
+        self._last_served[child] = last
+        _supervisor(child).allow_roll_back()
+
+        def on_change(change: Change) -> None:
+            if change.new in (State.RESTARTING, State.FAILED):
+                asyncio.get_running_loop().call_soon(self.roll_back, child)
+
+        child.backend.subscribe(on_change)
 
     def review(self, outdated: dict[Replica, Entry]) -> None:
         """Given every child whose settings differ from those in force."""
@@ -71,10 +99,10 @@ class Rollout:
         last = self._last_served[child]
         is_name_taken = any(each.entry.name == last.entry.name for each in self._replicas.listed())
         # Its key file may no longer be among those that are read.
-        key = SecretStr(last.given_key) if last.given_key else None
+        key = SecretStr(last.key) if last.key else None
         engine = last.entry.engine.model_copy(update={"api_key": key, "api_key_file": None})
         restored = self._replace(child, Entry((child if is_name_taken else last).entry.name, engine))
-        _supervisor(restored).carry_on_from(last.backend)
+        _supervisor(restored).carry_on_from(last.fallbacks)
         self._reconcile()
         return restored
 
@@ -89,7 +117,8 @@ class Rollout:
         if Drain.OPERATOR in backend.drains:
             successor.backend.drain(Drain.OPERATOR, 0)
         earlier = self._last_served.pop(child, None)
-        if last := child if backend.serving_since > NEVER else earlier:
+        own = Served(child.entry, child.given_key, backend.fallbacks)
+        if last := own if backend.serving_since > NEVER else earlier:
             self._last_served[successor] = last
             if not entry.is_like(last.entry):
                 _supervisor(successor).allow_roll_back()

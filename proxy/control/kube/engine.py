@@ -28,7 +28,8 @@ class PodEngine:
         self.backend = backend = replica.backend
         self.pod = pod
         self.died_at = NEVER
-        self.has_answered = False  # Lifeline has reached it at some time, so the way there works.
+        # Lifeline has reached it at some time, so the way there works.
+        self.has_answered = replica.backend.serving_since > NEVER
         self._fleet = fleet
         self._api = api
         self._incidents = replica.incidents

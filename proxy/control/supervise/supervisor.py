@@ -18,6 +18,7 @@ from proxy.link.backend import Change
 from proxy.policy.evidence import NEVER
 from proxy.policy.restart import (
     LEFT_TO_SIDECAR,
+    Fallbacks,
     History,
     Outage,
     Plan,
@@ -158,10 +159,10 @@ class Supervisor:
     def allow_roll_back(self) -> None:
         self.can_roll_back = True
 
-    def carry_on_from(self, earlier: ManagedBackend) -> None:
+    def carry_on_from(self, fallbacks: Fallbacks) -> None:
         """For a backend that returns to a command that has served, with the fallbacks that it had."""
         self._history = History(ever_served=True)
-        self._backend.set_fallbacks(earlier.fallbacks)
+        self._backend.set_fallbacks(fallbacks)
 
     async def _report_exit(self) -> None:
         backend = self._backend

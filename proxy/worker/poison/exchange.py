@@ -10,6 +10,8 @@ from itertools import cycle
 from time import monotonic
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from proxy.link.table import HEARTBEAT, WORKER, Table
 from proxy.worker.copies.connection import ControlConnection
 from proxy.worker.poison.news import AllTold, News
@@ -60,9 +62,8 @@ class NewsExchange:
 
     def tell(self, news: News) -> None:
         if self.has_peers:
-            news.worker = self.own_number
-            news.told_at = self._table.own[TOLD_AT] = monotonic()
-            self._control.tell_peers(news)
+            now = self._table.own[TOLD_AT] = monotonic()
+            self._control.tell_peers(replace(news, worker=self.own_number, told_at=now))
 
     def is_in_touch(self, worker: int) -> bool:
         """False if it has ended or is frozen, or if its news does not arrive."""

@@ -211,10 +211,9 @@ class Suspects:
         columns = {
             each.column for call in calls for each in call.pool.backends if each not in call.history.unfit
         }
-        said = news.SuspectCopies(suspect.fingerprint, [*columns] if suspect.calls else None, sent_at=sent_at)
-        if place:
-            said.backend, said.passes_at = place.backend.column, place.passes_at
-        self.exchange.tell(said)
+        backend, passes_at = (place.backend.column, place.passes_at) if place else (None, None)
+        may_go_to = [*columns] if suspect.calls else None
+        self.exchange.tell(news.SuspectCopies(suspect.fingerprint, may_go_to, backend, passes_at, sent_at))
 
     # Hearing.
 
