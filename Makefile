@@ -15,7 +15,7 @@ run: $(VENV)/.runtime
 	@exec $(BIN)/lifeline $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 6
+	$(BIN)/pytest -n 8
 
 # Set LIFELINE_TEST_ENGINE to the command that starts vLLM: see docs/testing.md.
 test-real: $(VENV)/.dev

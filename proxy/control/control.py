@@ -137,7 +137,7 @@ class Control:
         reporter = HopReporter(fleet, root.instance, root.started_at)
         endpoints = Endpoints(live, fleet, reporter, EndpointSource(workers, counts, sidecar))
         self.page = StatusPage(resources.page, fleet, counts.totals, root, logs.redact)
-        self.admin_application = build_application(guard, endpoints, api, self.page, counts.collect)
+        self.admin_application = build_application(guard, endpoints, api, self.page, workers, counts)
 
         archive.subscribe(events.note_incident)
         incidents.subscribe_to_lines(starts.saw_line)

@@ -37,7 +37,7 @@ from proxy.runtime.notifier import Notifier
 
 KEPT_INCIDENTS = 20  # The others are on disk.
 SAVE_SPACING = 0.02
-SAVE_EVERY = 2.0  # For what changes with no new snapshot, such as the count of a quarantine's refusals.
+SAVE_EVERY = 5.0  # For what changes with no new snapshot, such as the count of a quarantine's refusals.
 
 
 class SavedEntry(Struct):

@@ -14,7 +14,9 @@ from proxy.config import Live, Settings
 from proxy.config.credentials import digest, load_credentials
 from proxy.control import handover, saved
 from proxy.control.fleet.columns import Columns
+from proxy.control.supervise.drivers.base import Order
 from proxy.control.supervise.drivers.process import RunningEngine
+from proxy.control.supervise.supervisor import Supervision
 from proxy.diagnose.catalogue import load_catalogue
 from proxy.diagnose.incident import Incident, event_now
 from proxy.engine.metrics import EngineStats
@@ -23,7 +25,7 @@ from proxy.link.channel import Handlers, seal
 from proxy.link.incidents import Fate, Result
 from proxy.link.quarantine import Entry
 from proxy.policy.evidence import NEVER, Canary, Health, Observations
-from proxy.policy.restart import Fallbacks
+from proxy.policy.restart import Fallbacks, History
 from proxy.policy.snapshot import Drain, Snapshot
 from proxy.policy.state import State
 from proxy.runtime.totals import Family
@@ -46,6 +48,8 @@ SNAPSHOT = Snapshot(
 )
 OBSERVED = Observations(1.0, health=Health.SILENT, canary=Canary.LOST, stats=EngineStats((1.0, math.inf)))
 ENTRY = Entry("print", "/v1/completions", "id", "segfault", None, 1.0, 2.0, frozenset("a"), 3, b"\xff")
+ORDER = Order("gpu", "run", "it exited", "segfault")
+SUPERVISION = Supervision("run", ("7",), ORDER, True, False, (NEVER, 2.0), History(True), None, 1.0, None)
 LISTED = m.Listed(4, b"null", True, None, 1)
 MESSAGES = [
     m.NewSettings(b"\x80", {"team": 5}),
@@ -100,14 +104,16 @@ def test_a_message_arrives_as_it_was_sent(message):
 def test_the_next_control_reads_the_state_as_it_was_left():
     columns, store = Columns(), LocalStore()
     columns.for_keys({"team"})
-    child = handover._Child("gpu", "{}", 1, RunningEngine(7, "mark", ("key",), channel="keeper-7"), 2.0)
-    backend = handover._Backend(
-        4, RUN, SNAPSHOT, OBSERVED, True, LISTED, Fallbacks(("a",)), False, True, child
-    )
+    entry, fallbacks = handover.SavedEntry("gpu", "{}", None, 1), Fallbacks(("a",))
+    engine = RunningEngine(7, "mark", ("key",), channel="keeper-7")
+    known = 4, RUN, SNAPSHOT, OBSERVED, True, LISTED, fallbacks, False, True, NEVER
+    backend = handover._Backend(*known, entry, SUPERVISION, engine, (entry, fallbacks))
     now = datetime.now(UTC)
     incident = Incident(id="id", backend="gpu", kind="death", at=now, noticed="it exited")
     incident.add_event(event_now("dead"))
-    state = handover._State(True, now, columns, [backend], {"a": ["b"]}, ["gpu"], {"print": 3}, [incident])
+    state = handover._State(
+        1, True, False, now, columns, [backend], {"a": ["b"]}, ["gpu"], {"print": 3}, [incident]
+    )
     assert saved.load(store, "state", handover._State) is None
     saved.save(store, "state", state)
     for _ in range(2):  # A control may end before it has saved anything.

@@ -1,23 +1,25 @@
 """The admin port's application. Every route sits behind the guard."""
 
-from collections.abc import Awaitable, Callable
-
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from proxy.control.admin.api import Api
 from proxy.control.admin.guard import Guard
+from proxy.control.admin.operations import PREFIX
 from proxy.control.admin.replies import SAFE_HEADERS, Code, RefusalError
+from proxy.control.counts import Counts
 from proxy.control.page.page import StatusPage
+from proxy.control.workers import Workers
 from proxy.link.endpoints import PATHS, Endpoints
 
 OPEN_PATHS = ("/metrics", "/livez")
+_WITH_COUNTS = (f"{PREFIX}/status", f"{PREFIX}/events", "/page/history")
 
 
 def build_application(
-    guard: Guard, endpoints: Endpoints, api: Api, page: StatusPage, refresh: Callable[[], Awaitable[None]]
+    guard: Guard, endpoints: Endpoints, api: Api, page: StatusPage, workers: Workers, counts: Counts
 ) -> web.Application:
-    """`refresh` returns once control knows all that the workers have done so far."""
+    """An answer shows all that the workers had done when it was asked for."""
 
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -26,8 +28,10 @@ def build_application(
                 guard.check(request, is_public=page.is_public(request), is_probe=request.path in PATHS)
             if page.lacks(request):
                 raise web.HTTPNotFound
-            if request.path not in PATHS and not page.is_public(request):
-                await refresh()
+            if request.path in _WITH_COUNTS:
+                await counts.collect()
+            elif request.path.startswith(PREFIX):
+                await workers.catch_up()
             return await handler(request)
         except RefusalError as refusal:
             return refusal.reply()
