@@ -110,7 +110,7 @@ def reload(client: AdminClient, timeout: str | None, wait: Wait, *, force: bool)
     answer = client.post("reload", timeout=seconds(timeout, "--timeout"), force=force)
     print_line(f"Reloaded. Changed now: {', '.join(answer['changed']) or 'no setting'}.")
     if answer["needs_restart"]:
-        print_line(f"These change only when Lifeline restarts: {', '.join(answer['needs_restart'])}.")
+        print_line(f"These wait for `lifeline upgrade` or a restart: {', '.join(answer['needs_restart'])}.")
     for warning in answer["warnings"]:
         print_line(f"Warning: {warning}.")
     if answer["restart"]:

@@ -211,7 +211,7 @@ def _become_launcher() -> "Root":
 @contextmanager
 def _start_errors_as_messages() -> Iterator[None]:
     from proxy.config import ConfigError
-    from proxy.control.fleet.replicas import StartupError
+    from proxy.control.errors import StartupError
 
     with exit_on(ConfigError, Exit.USAGE), exit_on(StartupError, Exit.FAILED):
         yield

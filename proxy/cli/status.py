@@ -153,7 +153,7 @@ def _fleet_notes(status: Json) -> Iterator[str]:
     elif reload:
         waiting = ", ".join(reload["needs_restart"])
         yield f"Reloaded {since(reload['at'], now)} ago." + (
-            waiting and f" Waiting for a restart: {waiting}."
+            waiting and f" Waiting for `lifeline upgrade` or a restart: {waiting}."
         )
         yield from (f"Warning: {warning}." for warning in reload["warnings"])
     if reload and reload["outdated"]:

@@ -21,7 +21,7 @@ from proxy.control.admin.status import FleetStatus
 from proxy.control.counts import Counts
 from proxy.control.decisions import Decisions, review_quarantine
 from proxy.control.endpoints import EndpointSource
-from proxy.control.fleet.backend import ManagedFleet
+from proxy.control.fleet.fleet import ManagedFleet
 from proxy.control.fleet.log import log_change, log_notice
 from proxy.control.fleet.metrics import FleetMetrics
 from proxy.control.fleet.reconciler import Reconciler
@@ -31,6 +31,7 @@ from proxy.control.incidents.recorder import IncidentRecorder
 from proxy.control.kube.cluster import Cluster
 from proxy.control.page.page import PageFiles, StatusPage
 from proxy.control.processes import Processes
+from proxy.control.published import Published
 from proxy.control.publisher import Publisher
 from proxy.control.reloading import Reading, Reloader, SettingsSource
 from proxy.control.reports import hear_reports
@@ -44,9 +45,8 @@ from proxy.diagnose.start_times import StartTimes
 from proxy.diagnose.store import default_state_dir
 from proxy.engine.client import EngineClient
 from proxy.link.endpoints import Endpoints
-from proxy.link.link import Link
+from proxy.link.hop_reporter import HopReporter
 from proxy.link.member import Member
-from proxy.link.reporter import HopReporter
 from proxy.runtime.isolation import keep_running
 
 
@@ -69,7 +69,7 @@ class Control:
         self.live, self._log = live, log
         self._state_dir = settings.state_dir or default_state_dir(os.environ)
         self.fleet = fleet = ManagedFleet(member.table)
-        self.link = link = Link(fleet, client)
+        self.published = published = Published(fleet, client)
         self._incidents = incidents = IncidentRecorder(
             settings, resources.catalogue, fleet, logs, member.session
         )
@@ -78,26 +78,26 @@ class Control:
         self.workers = workers = Workers(member.table)
         self.processes = processes = Processes(member)
         self._counts = counts = Counts(member, fleet, workers, processes)
-        self._publisher = Publisher(live, fleet, link, workers, root.generation)
-        hear_reports(workers, fleet, link, incidents)
+        self._publisher = Publisher(live, fleet, published, workers, root.generation)
+        hear_reports(workers, fleet, published, incidents)
 
         # The engines.
         fleet.subscribe(partial(log_change, log))
-        fleet.subscribe(partial(review_quarantine, link.quarantine, fleet))
+        fleet.subscribe(partial(review_quarantine, published.quarantine, fleet))
         FleetMetrics(fleet, metrics)
         self._cluster = cluster = Cluster(live, fleet, incidents, metrics, log)
         permits = cluster.permits or KillPermits(fleet, settings.restart.max_concurrent)
         self.replicas = replicas = Replicas(live, fleet, client, logs, incidents, permits, root)
-        cluster.discover(replicas, link.directory)
+        cluster.discover(replicas, published.directory)
         self._sidecar = sidecar = Sidecar(live, replicas, workers, log) if settings.sidecar.dir else None
 
         # Planned restarts, and new settings.
         events = Events()
         starts = Starts(fleet, replicas, StartTimes(self._state_dir) if self._state_dir else None, log)
-        restarts = Restarts(live, link, workers, replicas, client, starts, events, logs)
+        restarts = Restarts(live, published, workers, replicas, client, starts, events, logs)
         self._reconciler = reconciler = Reconciler(live, replicas, restarts, log)
-        self.handover = Handover(member, fleet, link, replicas, reconciler, incidents, workers, counts)
-        self._decisions = Decisions(member, self._state_dir, fleet, replicas, link.quarantine)
+        self.handover = Handover(member, fleet, published, replicas, reconciler, incidents, workers, counts)
+        self._decisions = Decisions(member, self._state_dir, fleet, replicas, published.quarantine)
         guard = Guard(live, events.hang_up, log)
         followers = [each.apply_new_settings for each in (reconciler, replicas, guard, sidecar) if each]
         self.reloader = reloader = Reloader(
@@ -108,7 +108,7 @@ class Control:
         archive, started_at = incidents.archive, now() - timedelta(seconds=monotonic() - root.started_at)
         status = FleetStatus(
             live,
-            link,
+            published,
             workers,
             processes,
             counts.totals,
@@ -121,7 +121,7 @@ class Control:
             events,
             logs.redact,
         )
-        actions = Actions(live, replicas, link.directory, workers)
+        actions = Actions(live, replicas, published.directory, workers)
         api = Api(
             actions,
             status,
@@ -131,7 +131,7 @@ class Control:
             self._settle,
             events,
             archive,
-            link.quarantine,
+            published.quarantine,
             logs.always,
         )
         reporter = HopReporter(fleet, root.instance, root.started_at)
@@ -143,13 +143,13 @@ class Control:
         incidents.subscribe_to_lines(starts.saw_line)
         incidents.publish(metrics)
         reloader.publish(metrics)
-        metrics.gauge("quarantined_requests", "Fingerprints now refused.", lambda: len(link.quarantine))
+        metrics.gauge("quarantined_requests", "Fingerprints now refused.", lambda: len(published.quarantine))
         metrics.gauge(
             "restarts_paused", "1 while automatic restarts are paused.", lambda: bool(replicas.paused_since)
         )
         self._jobs: list[Callable[[], Awaitable[None]]] = [
             *(part.run for part in (restarts, replicas, reconciler, reloader, starts, counts, self.handover)),
-            partial(link.directory.run, lambda: live.settings.routing.refresh_interval),
+            partial(published.directory.run, lambda: live.settings.routing.refresh_interval),
             partial(events.run, status.of_fleet, counts.collect),
             self.page.run,
             *cluster.jobs,
@@ -196,7 +196,7 @@ class Control:
     async def _spread_settings(self, reading: Reading) -> None:
         save_settings(self._member, reading)
         self._publisher.apply_new_settings()
-        self.link.directory.rebuild()
+        self.published.directory.rebuild()
         await self._settle()
 
     async def _settle(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from proxy.control import saved
-from proxy.control.fleet.backend import ManagedFleet
+from proxy.control.fleet.fleet import ManagedFleet
 from proxy.control.processes import Processes
 from proxy.control.workers import Workers
 from proxy.engine.client import EngineClient, NoReplyError

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from proxy.control import stored_forms
-from proxy.control.fleet.backend import ManagedFleet
+from proxy.control.fleet.fleet import ManagedFleet
 from proxy.control.fleet.replicas import Replicas
 from proxy.diagnose.decision_file import DecisionFile, Stored, UnreadableError, digest
 from proxy.link.backend import Change

@@ -12,25 +12,27 @@ from typing import Any
 from msgspec import Struct
 from pydantic import SecretStr
 
-from proxy.config import BackendSettings, ConfigError
+from proxy.config import BackendSettings
 from proxy.control import saved
 from proxy.control.counts import Counts
-from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
+from proxy.control.fleet.backend import ManagedBackend
 from proxy.control.fleet.columns import Columns
+from proxy.control.fleet.fleet import ManagedFleet
 from proxy.control.fleet.reconciler import Reconciler
 from proxy.control.fleet.replicas import Replicas
 from proxy.control.fleet.rollout import Served
 from proxy.control.incidents.recorder import IncidentRecorder
+from proxy.control.published import Published
+from proxy.control.reloading import check_keys_remain
 from proxy.control.supervise.drivers.process import ProcessDriver, RunningEngine
 from proxy.control.supervise.supervisor import Supervision
 from proxy.control.workers import Workers
 from proxy.diagnose.incident import Incident
-from proxy.link.link import Link
 from proxy.link.member import Member
 from proxy.link.messages import Listed
-from proxy.link.quarantine import Entry as QuarantineEntry
+from proxy.link.quarantine import QuarantineEntry
 from proxy.policy.evidence import NEVER, Observations
-from proxy.policy.reconcile import Entry
+from proxy.policy.reconcile import BackendEntry
 from proxy.policy.restart import Fallbacks
 from proxy.policy.snapshot import Snapshot
 from proxy.runtime.notifier import Notifier
@@ -49,15 +51,17 @@ class SavedEntry(Struct):
     place: int  # What `{replica}` stands for.
 
     @classmethod
-    def of(cls, entry: Entry, place: int, key: str | None) -> "SavedEntry":
+    def of(cls, entry: BackendEntry, place: int, key: str | None) -> "SavedEntry":
         """`key` takes the place of its key file, which may not be among those that the next control reads."""
         fields = entry.engine.model_dump(exclude_unset=True, exclude={"api_key_file"}) | {"api_key": key}
         address = fields.pop("url") if entry.engine.dns else None
         return cls(entry.name, json.dumps(fields, default=_as_text), address, place)
 
-    def read(self) -> Entry:
+    def read(self) -> BackendEntry:
         engine = BackendSettings.model_validate(json.loads(self.settings))
-        return Entry(self.name, engine.model_copy(update={"url": self.address}) if self.address else engine)
+        return BackendEntry(
+            self.name, engine.model_copy(update={"url": self.address}) if self.address else engine
+        )
 
 
 class _Backend(Struct):
@@ -95,7 +99,7 @@ class Handover:
         self,
         member: Member,
         fleet: ManagedFleet,
-        link: Link,
+        published: Published,
         replicas: Replicas,
         reconciler: Reconciler,
         incidents: IncidentRecorder,
@@ -103,7 +107,8 @@ class Handover:
         counts: Counts,
     ) -> None:
         self._member, self._root = member, member.root
-        self._fleet, self._link, self._replicas, self._reconciler = fleet, link, replicas, reconciler
+        self._fleet, self._published = fleet, published
+        self._replicas, self._reconciler = replicas, reconciler
         self._incidents, self._archive = incidents, incidents.archive
         self._workers, self._counts = workers, counts
         self._saved: dict[int, object] = {}  # The essentials of each backend, as they were last saved.
@@ -113,8 +118,10 @@ class Handover:
         fleet.subscribe_to_notices(lambda *_: self._ask_for_save())
         workers.changed.watch(self._ask_for_save)
         incidents.archive.subscribe(lambda _: self._ask_for_save())
-        link.directory.subscribe(lambda _: self._ask_for_save())
-        link.quarantine.subscribe(lambda: saved.save(self._root, "quarantine", link.quarantine.entries()))
+        published.directory.subscribe(lambda _: self._ask_for_save())
+        published.quarantine.subscribe(
+            lambda: saved.save(self._root, "quarantine", published.quarantine.entries())
+        )
 
     def restore(self) -> None:
         """Before the first backend is added. Raises ConfigError."""
@@ -122,14 +129,12 @@ class Handover:
             return
         live = self._member.live
         # The control that returns after a failed upgrade has to start, whatever the newer settings had.
-        needs_keys = state.has_keys and state.generation < self._root.generation
-        if needs_keys and not (live.credentials.clients or "keys" in live.settings.access.model_fields_set):
-            # A file that was cut short must not open the API to everyone.
-            raise ConfigError("access.keys is gone. To serve without keys, write `keys: []`")
+        if state.has_keys and state.generation < self._root.generation:
+            check_keys_remain(live.settings, live.credentials)
         entries = saved.load(self._root, "quarantine", list[QuarantineEntry]) or []
-        self._link.quarantine.replace_all(entries)
+        self._published.quarantine.replace_all(entries)
         for fingerprint, count in state.refusals.items():
-            self._link.quarantine.set_refusals(fingerprint, count)
+            self._published.quarantine.set_refusals(fingerprint, count)
         self._workers.set_drained(state.is_drained)
         self._fleet.use_columns(state.columns)
         self._replicas.pause_restarts(state.paused_since)
@@ -159,7 +164,7 @@ class Handover:
             [self._describe(backend, has_left=backend not in present) for backend in known.values()],
             self._reconciler.addresses,
             self._reconciler.rollout.outdated,
-            {entry.fingerprint: entry.refused for entry in self._link.quarantine.entries()},
+            {entry.fingerprint: entry.refused for entry in self._published.quarantine.entries()},
             self._archive.of_this_run()[:KEPT_INCIDENTS],
         )
         saved.save(self._root, "state", state)
@@ -179,7 +184,7 @@ class Handover:
             backend.snapshot,
             evidence.observed,
             evidence.has_served,
-            self._link.directory.listed(backend),
+            self._published.directory.listed(backend),
             backend.fallbacks,
             has_left,
             bool(replica and replica.incidents.is_cause_open),
@@ -192,7 +197,7 @@ class Handover:
 
     def _restore_backend(self, was: _Backend, incident: Incident | None) -> None:
         backend = self._fleet.restore(was.column, was.run, was.snapshot, was.observed)
-        self._link.directory.learn(backend, was.listed)
+        self._published.directory.learn(backend, was.listed)
         backend.set_fallbacks(was.fallbacks)
         if was.has_served:
             backend.evidence.record_earlier_service()

@@ -10,7 +10,7 @@ from proxy.config.values import authority
 from proxy.control.control import Control, Resources
 from proxy.link.member import Member
 from proxy.link.packets import Packet
-from proxy.link.root import Order
+from proxy.link.root import ProcessOrder
 from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.heap import trim_while_idle
 from proxy.runtime.isolation import keep_running
@@ -78,14 +78,14 @@ class ControlProcess:
 
     async def _await_stop(self) -> None:
         member, workers = self.member, self.control.workers
-        await member.changed.until(lambda: member.order is not Order.RUN, None)
-        if member.order is Order.GIVE_WAY:
+        await member.changed.until(lambda: member.order is not ProcessOrder.RUN, None)
+        if member.order is ProcessOrder.GIVE_WAY:
             await self._admin.close()
             await self.control.prepare_to_leave()
             member.leave()
         workers.note_stop()
         self._log.info("draining; signal again to stop at once", in_flight=workers.in_flight)
-        await member.changed.until(lambda: member.order is Order.FINISH, None)
+        await member.changed.until(lambda: member.order is ProcessOrder.FINISH, None)
 
     async def _stop_engines(self) -> None:
         replicas, member = self.control.replicas, self.member

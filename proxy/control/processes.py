@@ -8,10 +8,10 @@ from proxy.control.admin.advice import busiest_worker
 from proxy.control.admin.replies import Code, RefusalError
 from proxy.control.admin.shapes import Process, Upgrade
 from proxy.control.supervise.process import describe_exit
+from proxy.link.cells import BUSY, CPU_WAIT
 from proxy.link.member import Member
 from proxy.link.packets import Packet
-from proxy.link.root import Order
-from proxy.link.table import BUSY, CPU_WAIT
+from proxy.link.root import ProcessOrder
 
 ACCEPT_TIMEOUT = 5.0
 
@@ -53,7 +53,7 @@ class Processes:
     async def begin_upgrade(self) -> Upgrade:
         """Raises RefusalError."""
         member, name = self._member, secrets.token_hex(8)
-        if member.order is not Order.RUN or (self.upgrade and self.upgrade.state == "running"):
+        if member.order is not ProcessOrder.RUN or (self.upgrade and self.upgrade.state == "running"):
             raise RefusalError(Code.CONFLICT, "Lifeline is being upgraded already, or is stopping.")
         member.root.tell(upgrade=name)
         await member.changed.until(lambda: self.upgrade and self.upgrade.id == name, ACCEPT_TIMEOUT)

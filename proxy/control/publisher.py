@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from proxy.config import Live
-from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
+from proxy.control.fleet.backend import ManagedBackend
+from proxy.control.fleet.fleet import ManagedFleet
+from proxy.control.published import Published
 from proxy.control.workers import WorkerChannel, Workers
 from proxy.link.backend import Backend, Change
 from proxy.link.fleet import Notice
-from proxy.link.link import Link
 from proxy.link.messages import FleetChanged, NewSettings, QuarantineList, Roster, Update
 from proxy.policy.evidence import Observations
 from proxy.policy.snapshot import Snapshot
@@ -18,10 +19,10 @@ from proxy.runtime.isolation import contained
 
 class Publisher:
     def __init__(
-        self, live: Live, fleet: ManagedFleet, link: Link, workers: Workers, generation: int
+        self, live: Live, fleet: ManagedFleet, published: Published, workers: Workers, generation: int
     ) -> None:
         """Build it after the listeners that add to a change, such as its cause."""
-        self._live, self._fleet, self._link, self._workers = live, fleet, link, workers
+        self._live, self._fleet, self._published, self._workers = live, fleet, published, workers
         self._generation = generation
         self._told: dict[int, tuple[Snapshot, Observations]] = {}
         self._due: dict[int, ManagedBackend] = {}
@@ -31,8 +32,8 @@ class Publisher:
         fleet.subscribe_to_notices(self._on_notice)
         fleet.subscribe_to_edits(self._on_edit)
         fleet.subscribe_to_orders(self._on_order)
-        link.directory.subscribe(self._on_order)
-        link.quarantine.subscribe(lambda: workers.send(self._quarantine()))
+        published.directory.subscribe(self._on_order)
+        published.quarantine.subscribe(lambda: workers.send(self._quarantine()))
         workers.greet_with(self._greet)
 
     def apply_new_settings(self) -> None:
@@ -57,7 +58,7 @@ class Publisher:
             yield self._settings()
         for backend in self._fleet.known.values():
             yield Update(backend.column, backend.traffic.run, backend.snapshot, backend.evidence.observed)
-            yield self._link.directory.listed(backend)
+            yield self._published.directory.listed(backend)
         yield self._quarantine()
         yield self._roster()
         yield FleetChanged()
@@ -67,7 +68,7 @@ class Publisher:
         return NewSettings(self._live.pack(), self._fleet.columns.for_keys({each.name for each in clients}))
 
     def _quarantine(self) -> QuarantineList:
-        return QuarantineList([replace(entry, body=None) for entry in self._link.quarantine.entries()])
+        return QuarantineList([replace(entry, body=None) for entry in self._published.quarantine.entries()])
 
     def _roster(self) -> Roster:
         present = [backend.column for backend in self._fleet.backends]

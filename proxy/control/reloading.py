@@ -89,7 +89,7 @@ class Reloader:
         )
 
     def ask(self) -> None:
-        """For a signal handler."""
+        """For SIGHUP, which the top process passes on."""
         self._is_asked = True
         self._asked.fire()
 
@@ -154,16 +154,15 @@ class Reloader:
     def _apply(
         self, read: Settings, credentials: Credentials, order: RestartOrder | None
     ) -> tuple[list[str], list[str]]:
-        """Names the settings that have changed, and those that would change at a restart."""
+        """Names the settings that have changed, and those that wait for an upgrade or a restart."""
         live = self._live
         for side in ("tls", "admin_tls"):
             if (getattr(credentials, side) is None) != (getattr(live.credentials, side) is None):
                 raise ConfigError(f"{side}: turning TLS on or off needs a restart")
             if bool(getattr(read, side).ca) != bool(getattr(live.settings, side).ca):
                 raise ConfigError(f"{side}.ca: turning client certificates on or off needs a restart")
-        if live.credentials.clients and not (credentials.clients or "keys" in read.access.model_fields_set):
-            # A file that was cut short must not open the API to everyone.
-            raise ConfigError("access.keys is gone. To serve without keys, write `keys: []`")
+        if live.credentials.clients:
+            check_keys_remain(read, credentials)
         updates = {name: getattr(read, name) for name in RELOADABLE}
         updates["health"] = live.settings.health.model_copy(update={"api_key": read.health.api_key})
         settings = live.settings.model_copy(update=updates)
@@ -185,7 +184,7 @@ class Reloader:
             return
         log.info("reloaded", changed=reload.changed)
         if reload.needs_restart:
-            log.warning("these settings change only at a restart", settings=reload.needs_restart)
+            log.warning("these settings wait for an upgrade or a restart", settings=reload.needs_restart)
         if reload.outdated:
             log.warning(
                 "these backends keep their last settings until `lifeline reload`", backends=reload.outdated
@@ -195,6 +194,12 @@ class Reloader:
 
     def _stamps(self) -> Stamps:
         return _stamps([self._source.path, *self._files])
+
+
+def check_keys_remain(settings: Settings, credentials: Credentials) -> None:
+    """For settings that follow ones with keys. A file that was cut short must not open the API to all."""
+    if not (credentials.clients or "keys" in settings.access.model_fields_set):
+        raise ConfigError("access.keys is gone. To serve without keys, write `keys: []`")
 
 
 def _files_named_in(settings: Settings) -> list[Path]:

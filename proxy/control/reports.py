@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
+from proxy.control.fleet.backend import ManagedBackend
+from proxy.control.fleet.fleet import ManagedFleet
 from proxy.control.incidents.recorder import IncidentRecorder
+from proxy.control.published import Published
 from proxy.control.workers import Workers
 from proxy.link import messages
 from proxy.link.incidents import Encounter
-from proxy.link.link import Link
 
 
-def hear_reports(workers: Workers, fleet: ManagedFleet, link: Link, incidents: IncidentRecorder) -> None:
+def hear_reports(
+    workers: Workers, fleet: ManagedFleet, published: Published, incidents: IncidentRecorder
+) -> None:
     def about_backend(kind: type[Any], handler: Callable[[ManagedBackend, Any], object]) -> None:
         def handle(_: object, said: Any) -> None:
             backend = fleet.known.get(said.backend)
@@ -21,7 +24,7 @@ def hear_reports(workers: Workers, fleet: ManagedFleet, link: Link, incidents: I
         workers.on(kind, handle)
 
     def on_listed(backend: ManagedBackend, listed: messages.Listed) -> None:
-        link.directory.learn(backend, listed)
+        published.directory.learn(backend, listed)
         workers.send(listed)
 
     def on_request(_: object, said: messages.CountRequest) -> None:
@@ -46,5 +49,5 @@ def hear_reports(workers: Workers, fleet: ManagedFleet, link: Link, incidents: I
     about_backend(messages.Listed, on_listed)
     about_backend(messages.NoteSuspect, on_suspect)
     workers.on(messages.CountRequest, on_request)
-    workers.on(messages.Quarantined, lambda _, said: link.quarantine.add(said.entry))
-    workers.on(messages.Refused, lambda _, said: link.quarantine.count_refusal(said.fingerprint))
+    workers.on(messages.Quarantined, lambda _, said: published.quarantine.add(said.entry))
+    workers.on(messages.Refused, lambda _, said: published.quarantine.count_refusal(said.fingerprint))

@@ -1,4 +1,7 @@
-"""Values that one control process leaves for the next. The top process holds each as a file in memory."""
+"""Values that one control process leaves for the next. The top process holds each as a file in memory.
+
+They end with Lifeline. `decisions.py` writes to disk what outlasts it.
+"""
 
 import os
 from contextlib import suppress

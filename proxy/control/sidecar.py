@@ -6,14 +6,15 @@ from contextlib import suppress
 from structlog.typing import FilteringBoundLogger
 
 from proxy.config import BackendSettings, Live
-from proxy.control.fleet.replicas import Replica, Replicas, StartupError
+from proxy.control.errors import StartupError
+from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.supervise.drivers.kubelet import KubeletDriver
 from proxy.control.supervise.pod import hooks
 from proxy.control.supervise.pod.volume import Run, Volume
 from proxy.control.supervise.sources.file import FileSource
 from proxy.control.workers import Workers
 from proxy.link.backend import Change
-from proxy.policy.reconcile import Entry
+from proxy.policy.reconcile import BackendEntry
 from proxy.policy.state import UP, State
 from proxy.runtime.notifier import Notifier
 
@@ -111,7 +112,7 @@ class Sidecar:
     def _add_replica(self) -> None:
         settings, startup_timeout = self._settings, self._live.settings.health.startup_timeout
         self._replica = replica = self._replicas.add(
-            Entry(settings.name, BackendSettings(url=settings.engine))
+            BackendEntry(settings.name, BackendSettings(url=settings.engine))
         )
         if settings.wrapper:
             self._source = FileSource(self._volume.path / hooks.LOG, replica.output.take, may_be_missing=True)

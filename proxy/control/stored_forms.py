@@ -5,26 +5,26 @@ from itertools import takewhile
 
 from proxy.config import BackendSettings, FallbackSettings
 from proxy.diagnose.decision_file import StoredBackend, StoredEntry, StoredFallback, digest
-from proxy.link.quarantine import MAX_ENTRIES, Entry
-from proxy.policy.reconcile import Entry as BackendEntry
+from proxy.link.quarantine import MAX_ENTRIES, QuarantineEntry
+from proxy.policy.reconcile import BackendEntry
 from proxy.policy.restart import Fallbacks
 
 Offered = Mapping[str, FallbackSettings]  # `restart.fallbacks`.
 
 
-def store_entry(entry: Entry) -> StoredEntry:
+def store_entry(entry: QuarantineEntry) -> StoredEntry:
     named = entry.fingerprint, entry.route, entry.request_id, entry.cause, entry.incident
     return StoredEntry(*named, entry.since, entry.until, sorted(entry.commands), entry.refused)
 
 
-def restore_entries(stored: list[StoredEntry], now: float, quarantine_for: float) -> list[Entry]:
+def restore_entries(stored: list[StoredEntry], now: float, quarantine_for: float) -> list[QuarantineEntry]:
     """None lasts longer than a new one would, whatever has become of the setting or of the clock."""
     entries = []
     for each in stored[-MAX_ENTRIES:]:
         named = each.fingerprint, each.route, each.request_id, each.cause, each.incident
         since = min(each.since, now)
         if (until := min(each.until, since + quarantine_for)) > now:
-            entries.append(Entry(*named, since, until, frozenset(each.commands), each.refused))
+            entries.append(QuarantineEntry(*named, since, until, frozenset(each.commands), each.refused))
     return sorted(entries, key=lambda entry: entry.until)
 
 

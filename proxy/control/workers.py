@@ -1,4 +1,4 @@
-"""The workers as control has them: a channel to each, and what they have counted."""
+"""The workers as control has them: a channel to each, the questions to them, and their drain."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 
 from proxy.link.backend import Backend
+from proxy.link.cells import IN_FLIGHT
 from proxy.link.channel import Channel, Envelope, Handlers, Message, seal
 from proxy.link.messages import Answer, EndAll, ExcuseDeath, Question, SetDraining, ToPeers, Topic
 from proxy.link.questions import Questions
-from proxy.link.table import IN_FLIGHT, Table
+from proxy.link.table import Table
 from proxy.runtime.isolation import contained
 from proxy.runtime.notifier import Notifier
 

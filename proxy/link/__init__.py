@@ -1,1 +1,1 @@
-"""What control and workers know of each other, and say to each other."""
+"""What Lifeline's processes share: their messages, the table, and the code that control and workers use."""

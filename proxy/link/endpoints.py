@@ -9,7 +9,7 @@ from aiohttp import web
 from proxy.config import Live
 from proxy.engine.client import HOP_HEADER
 from proxy.link.fleet import Fleet
-from proxy.link.reporter import HopReporter
+from proxy.link.hop_reporter import HopReporter
 
 PATHS = ("/metrics", "/livez", "/readyz", "/health", "/livez/engine")
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"

@@ -1,4 +1,4 @@
-"""A request's entry in its backend's traffic."""
+"""An attempt's entry in its backend's traffic. Only workers have leases."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from proxy.apis.failures import Failure
 from proxy.apis.routes import Task
-from proxy.link.traffic import ANSWERING, BACKLOG_AT, LEASES, OUTPUT_AT, TASK, TASKS, WORK, WORK_CHANGED_AT
+from proxy.link.cells import ANSWERING, BACKLOG_AT, LEASES, OUTPUT_AT, TASK, WORK, WORK_CHANGED_AT
+from proxy.link.traffic import TASKS
 
 if TYPE_CHECKING:
     from proxy.link.backend import Backend
@@ -18,7 +19,7 @@ LEASE_LAG = 0.05
 
 
 class ActiveRequest(Protocol):
-    """What control can do to a request that is on a backend."""
+    """An attempt, as its backend knows it. The worker calls these on control's orders."""
 
     def evict(self, failure: Failure) -> None:
         """The engine will not finish it."""

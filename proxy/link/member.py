@@ -12,10 +12,11 @@ import uvloop
 
 from proxy.config import Live
 from proxy.engine.client import open_session
+from proxy.link.cells import BUSY, CPU_WAIT, HEARTBEAT
 from proxy.link.load import LoadMeter
 from proxy.link.packets import Packet
-from proxy.link.root import Order, Root
-from proxy.link.table import BUSY, CPU_WAIT, HEARTBEAT, Table
+from proxy.link.root import ProcessOrder, Root
+from proxy.link.table import Table
 from proxy.runtime.isolation import notify
 from proxy.runtime.logs import Logs
 from proxy.runtime.metrics import Metrics
@@ -34,7 +35,7 @@ class Member:
         self.table = Table(descriptor, root.row)
         self.logs = logs = Logs(live.settings.log, live.credentials.secrets, lock=descriptor)
         self.metrics = metrics = Metrics()
-        self.order = Order.RUN
+        self.order = ProcessOrder.RUN
         self.is_forced = False  # A second signal has said not to wait for anything.
         self.changed = Notifier()
         self._listeners: list[Callable[[Packet, list[int]], None]] = []
@@ -82,7 +83,7 @@ class Member:
         with suppress(BlockingIOError):
             packet, descriptors = self.root.receive()
             if "order" in packet:
-                self.order, self.is_forced = Order(packet["order"]), packet["is_forced"]
+                self.order, self.is_forced = ProcessOrder(packet["order"]), packet["is_forced"]
             notify(self._listeners, packet, descriptors)
             self.changed.fire()
 

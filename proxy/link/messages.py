@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from proxy.apis.failures import Failure
 from proxy.apis.hop import Report
 from proxy.link.incidents import Result
-from proxy.link.quarantine import Entry
+from proxy.link.quarantine import QuarantineEntry
 from proxy.policy.evidence import Observations
 from proxy.policy.snapshot import Snapshot
 from proxy.runtime.totals import Family
@@ -83,7 +83,7 @@ class EndAll(Struct):
 
 
 class QuarantineList(Struct):
-    entries: list[Entry]
+    entries: list[QuarantineEntry]
 
 
 # From a worker.
@@ -144,7 +144,7 @@ class NoteSuspect(Struct):
 
 
 class Quarantined(Struct):
-    entry: Entry
+    entry: QuarantineEntry
 
 
 class Refused(Struct):
@@ -160,7 +160,7 @@ class Counted(Struct):
 
 
 class ToPeers(Struct):
-    """Control passes this message on to every other worker, unread."""
+    """Control passes it on to every other worker, unread. Each kind is defined where it is used."""
 
     kind: str
     fields: Raw
@@ -180,7 +180,7 @@ class Listed(Struct):
 
 
 class Topic(StrEnum):
-    NOTHING = "nothing"
+    NOTHING = "nothing"  # The answer shows that the other end has heard all that came before.
     COUNTS = "counts"  # Of a worker, which sends `Counted` ahead of its answer.
     REQUEST = "request"  # Of a worker: the backend and the attempt of the request with this id.
     SCRAPE = "scrape"  # Of control: /metrics, for a client with this authorization.

@@ -12,7 +12,7 @@ MAX_KEPT_BYTES = 64 * 1024 * 1024
 
 
 @dataclass(slots=True)
-class Entry:
+class QuarantineEntry:
     fingerprint: str
     route: str
     request_id: str
@@ -37,7 +37,7 @@ class Quarantine:
     """Control has the list, and each worker has a copy."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, Entry] = {}  # Oldest first.
+        self._entries: dict[str, QuarantineEntry] = {}  # Oldest first.
         self._listeners: list[Callable[[], None]] = []
 
     def subscribe(self, listener: Callable[[], None]) -> None:
@@ -49,15 +49,15 @@ class Quarantine:
             self._expire()
         return len(self._entries)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[QuarantineEntry]:
         self._expire()
         return list(self._entries.values())
 
-    def find(self, fingerprint: str) -> Entry | None:
+    def find(self, fingerprint: str) -> QuarantineEntry | None:
         self._expire()
         return self._entries.get(fingerprint)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: QuarantineEntry) -> None:
         """The first entry stands: two workers may each find a copy guilty."""
         self._expire()
         self._entries.setdefault(entry.fingerprint, entry)
@@ -70,7 +70,7 @@ class Quarantine:
                 other.body = None
         notify(self._listeners)
 
-    def replace_all(self, entries: list[Entry]) -> None:
+    def replace_all(self, entries: list[QuarantineEntry]) -> None:
         self._entries = {entry.fingerprint: entry for entry in entries}
         notify(self._listeners)
 

@@ -12,7 +12,7 @@ LONGEST_FAILURE = 4000
 SEND_TIMEOUT = 1.0
 
 
-class Order(StrEnum):
+class ProcessOrder(StrEnum):
     RUN = "run"
     GIVE_WAY = "give way"  # To a process of another release. No request and no engine may suffer.
     DRAIN = "drain"  # Lifeline is stopping.

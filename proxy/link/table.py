@@ -2,6 +2,7 @@
 
 Each process writes one row, and may read all. The top process clears the row of one that has ended, which
 frees its share of every limit. It imports this file, so this file imports almost nothing.
+`proxy.link.cells` names the cells.
 """
 
 import mmap
@@ -14,16 +15,7 @@ MAX_ROWS, MAX_COLUMNS, COLUMN = 128, 16384, 16  # A column has the cells of one 
 _ROW = MAX_COLUMNS * COLUMN
 _ROW_BYTES = 8 * _ROW
 
-# The cells of a process, which take the first columns.
-HEARTBEAT = 0
-WORKER = 1  # A worker's number, which no other has had. Zero in any other row.
-BUSY = 2  # The share of the time for which its event loop has lately had work.
-IN_FLIGHT = 3
-LOAD = 4  # One more than a worker's connections. Zero while it has no room, or does not accept.
-LOOKED_AT = 5  # When it last took a connection, or left one to another worker.
-CPU_WAIT = 6  # The part of BUSY for which it had no CPU.
-# `proxy.worker.shared.cells` has 8 to 47, and `proxy.worker.poison.exchange` 48 to 55.
-FIRST_COLUMN = 4
+FIRST_COLUMN = 4  # Those before it have the cells of the process itself.
 
 _END = 0  # In the top process's own row: the index at which the rows in use end.
 

@@ -3,22 +3,12 @@
 from typing import TYPE_CHECKING
 
 from proxy.apis.routes import Task
+from proxy.link.cells import ANSWERING, BACKLOG_AT, LEASES, OUTPUT_AT, RUN, TASK, WORK, WORK_CHANGED_AT
 from proxy.link.table import COLUMN, Table
 from proxy.policy.evidence import NEVER
 
 if TYPE_CHECKING:
     from proxy.link.lease import Lease
-
-# The cells of one run. They count only in a row whose first cell names that run.
-RUN = 0
-WORK = 1  # The requests that wait for the engine.
-ANSWERING = 2  # The part of the work that is in mid-answer.
-WORK_CHANGED_AT = 3  # When the work last left or reached zero.
-OUTPUT_AT = 4
-BACKLOG_AT = 5  # The same, for streams whose readers have held them back.
-# These outlast a run.
-LEASES = 6
-TASK = 7  # What the model last did for a client, as an index of TASKS.
 
 TASKS = (None, Task.GENERATE, Task.EMBED)
 

@@ -80,8 +80,8 @@ class Observations:
     canary_wanted_at: float = NEVER
 
 
-class Traffic(Protocol):
-    """The requests' part of the evidence. `proxy.link.traffic` describes each counter."""
+class TrafficCounts(Protocol):
+    """The requests' part of the evidence. `proxy.link.cells` describes each counter."""
 
     @property
     def work(self) -> int: ...
@@ -98,7 +98,7 @@ class Traffic(Protocol):
 class Evidence:
     """Both parts together. It cannot be written, and it stays with its run after the engine is replaced."""
 
-    def __init__(self, observed: Observations, traffic: Traffic) -> None:
+    def __init__(self, observed: Observations, traffic: TrafficCounts) -> None:
         self._observed = observed
         self._traffic = traffic
 
@@ -107,7 +107,7 @@ class Evidence:
         return self._observed
 
     @property
-    def traffic(self) -> Traffic:
+    def traffic(self) -> TrafficCounts:
         return self._traffic
 
     @property

@@ -21,7 +21,7 @@ Rank = list[bool]
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class BackendEntry:
     """One backend, as the settings describe it."""
 
     name: str
@@ -32,7 +32,7 @@ class Entry:
         """None for an engine that Lifeline starts."""
         return None if self.engine.command else self.engine.url
 
-    def is_like(self, other: "Entry") -> bool:
+    def is_like(self, other: "BackendEntry") -> bool:
         """Whether one can become the other without a restart."""
         return self.name == other.name and is_same_engine(self.engine, other.engine)
 
@@ -47,25 +47,29 @@ def takes_place_of(old: BackendSettings, new: BackendSettings) -> bool:
     return keeps_name or (new.url is not None and new.url == old.url)
 
 
-def list_entries(named: Mapping[str, BackendSettings], addresses: Mapping[str, list[str]]) -> list[Entry]:
+def list_entries(
+    named: Mapping[str, BackendSettings], addresses: Mapping[str, list[str]]
+) -> list[BackendEntry]:
     """One for each backend, and for each address of a DNS name that no other entry has."""
-    entries: dict[str | None, Entry] = {}
+    entries: dict[str | None, BackendEntry] = {}
     for name, engine in named.items():
         if engine.dns is None:
-            entries[name if engine.command else engine.url] = Entry(name, engine)
+            entries[name if engine.command else engine.url] = BackendEntry(name, engine)
             continue
         for url in addresses.get(engine.dns, ()):
             # Clients see names, and must not see addresses.
             own_name = f"{name}-{hashlib.sha256(url.encode()).hexdigest()[:6]}"
-            entries.setdefault(url, Entry(own_name, engine.model_copy(update={"url": url})))
+            entries.setdefault(url, BackendEntry(own_name, engine.model_copy(update={"url": url})))
     return list(entries.values())
 
 
-def match(wanted: Sequence[Entry], running: Sequence[Entry]) -> list[tuple[Entry, int | None]]:
+def match(
+    wanted: Sequence[BackendEntry], running: Sequence[BackendEntry]
+) -> list[tuple[BackendEntry, int | None]]:
     """Each wanted entry under its final name, with the index of the running one that it keeps or replaces."""
     given = {entry.engine.name for entry in wanted}
 
-    def if_unchanged(old: Entry, new: Entry) -> Rank | None:
+    def if_unchanged(old: BackendEntry, new: BackendEntry) -> Rank | None:
         is_claimed = bool(old.engine.command) and old.engine.name is None and old.name in given
         return [old.name != new.name] if not is_claimed and is_same_engine(old.engine, new.engine) else None
 
@@ -77,9 +81,9 @@ def match(wanted: Sequence[Entry], running: Sequence[Entry]) -> list[tuple[Entry
 
 
 def _pair(
-    wanted: Sequence[Entry],
-    running: Sequence[Entry],
-    rank: Callable[[Entry, Entry], Rank | None],
+    wanted: Sequence[BackendEntry],
+    running: Sequence[BackendEntry],
+    rank: Callable[[BackendEntry, BackendEntry], Rank | None],
     settled: Mapping[int, int],
 ) -> dict[int, int]:
     """Adds to the `settled` pairs, the lowest rank first. Only entries with the same address pair."""
@@ -101,13 +105,13 @@ def _pair(
     return pairs
 
 
-def _differences(old: Entry, new: Entry) -> Rank:
+def _differences(old: BackendEntry, new: BackendEntry) -> Rank:
     """The port and the variables come before the command, since they say which GPUs an engine takes."""
     keys = ("url", "env", "command", "cwd")
     return [old.name != new.name, *(getattr(old.engine, key) != getattr(new.engine, key) for key in keys)]
 
 
-def _name(wanted: Sequence[Entry], kept: Mapping[int, str]) -> list[Entry]:
+def _name(wanted: Sequence[BackendEntry], kept: Mapping[int, str]) -> list[BackendEntry]:
     """An entry without a name of its own gets the first free one, if that of its place is taken."""
     names, taken = dict(kept), set(kept.values())
     # A child may take the name of a place whose engine is kept under another.
@@ -117,4 +121,4 @@ def _name(wanted: Sequence[Entry], kept: Mapping[int, str]) -> list[Entry]:
             spare = (f"{'replica' if entry.engine.command else 'backend'}-{number}" for number in count())
             names[new] = next(name for name in spare if name not in reserved)
             reserved.add(names[new])
-    return [Entry(names.get(new, entry.name), entry.engine) for new, entry in enumerate(wanted)]
+    return [BackendEntry(names.get(new, entry.name), entry.engine) for new, entry in enumerate(wanted)]

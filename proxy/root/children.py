@@ -12,7 +12,7 @@ from itertools import count
 
 from proxy.link import packets
 from proxy.link.packets import Packet
-from proxy.link.root import Order
+from proxy.link.root import ProcessOrder
 from proxy.link.table import MAX_ROWS, VERSION, Table
 
 CHANNEL_VARIABLE = "LIFELINE_ROOT_CHANNEL"  # It tells a launcher that it has a top process already.
@@ -40,7 +40,7 @@ class Child:
     born_at: float = field(default_factory=time.monotonic)
     is_ready: bool = False
     has_given_way: bool = False
-    order: Order = Order.RUN
+    order: ProcessOrder = ProcessOrder.RUN
     told: Packet | None = None  # The last state of things that it was sent.
     control: "Child | None" = None  # The one that a worker is connected to.
     heartbeat: float = 0

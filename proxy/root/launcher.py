@@ -18,7 +18,7 @@ from proxy import __version__
 from proxy.config import ConfigError, Live, Settings
 from proxy.config.credentials import load_credentials
 from proxy.control.control import Resources
-from proxy.control.fleet.replicas import StartupError
+from proxy.control.errors import StartupError
 from proxy.control.page.page import read_page
 from proxy.control.process import ControlProcess
 from proxy.control.reloading import Reading, SettingsSource
@@ -59,9 +59,8 @@ def serve(
     )
     _import_ahead(settings)
     ports = open_ports(root, settings)
-    if (
-        stream := root.take("stderr")
-    ) is not None:  # So far the top process has kept it, to explain a failure.
+    # So far the top process has kept what this one printed, to explain a failure.
+    if (stream := root.take("stderr")) is not None:
         os.dup2(stream, 2)
         os.close(stream)
     workers = settings.workers or default_workers(settings, usable_cpus())

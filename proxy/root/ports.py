@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from proxy.config import ConfigError, Settings
 from proxy.config.values import authority
-from proxy.control.fleet.replicas import StartupError
+from proxy.control.errors import StartupError
 from proxy.control.supervise.preflight import is_backend_address
 from proxy.link.packets import Packet, pair
 from proxy.link.root import Root

@@ -16,9 +16,9 @@ from contextlib import suppress
 from itertools import count
 
 from proxy import __version__
+from proxy.link.cells import HEARTBEAT
 from proxy.link.packets import Packet
-from proxy.link.root import LONGEST_FAILURE, Order
-from proxy.link.table import HEARTBEAT
+from proxy.link.root import LONGEST_FAILURE, ProcessOrder
 from proxy.root.children import Child, Children, Generation
 
 SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2}
@@ -109,7 +109,7 @@ class Top:
     def _on_end(self, child: Child) -> None:
         if child.role == "control" and self._stops and child.code:
             self._exit_code = self._exit_code or 1
-        was_dismissed = child.order is not Order.RUN
+        was_dismissed = child.order is not ProcessOrder.RUN
         if was_dismissed and not (child.is_ready and child.code and child.role != "launcher"):
             return
         if child.generation is self._next and not was_dismissed:
@@ -144,7 +144,7 @@ class Top:
                 continue
             heartbeat = self._children.table.row(child.row)[HEARTBEAT] if child.row else 0
             # One that is taking over, or handing over, must also get to the end of that.
-            is_late = child.role == "control" and child.order is Order.GIVE_WAY
+            is_late = child.role == "control" and child.order is ProcessOrder.GIVE_WAY
             is_late |= self._current is not None and not child.is_ready
             child.silence = child.silence + elapsed if is_late or heartbeat == child.heartbeat else 0
             child.heartbeat = heartbeat
@@ -183,13 +183,13 @@ class Top:
             is_wanted = child.generation in (
                 (target,) if child.role == "control" else (self._current, self._next)
             )
-            if not is_wanted and child.order is Order.RUN:
-                self._dismiss(child, Order.GIVE_WAY)
+            if not is_wanted and child.order is ProcessOrder.RUN:
+                self._dismiss(child, ProcessOrder.GIVE_WAY)
         launcher = next(iter(children.of("launcher", target)), None) if target and may_start else None
         control = next(iter(children.of("control")), None)
         if control is None and launcher:
             children.start("control", launcher)
-        if not (target and control and control.is_ready and control.order is Order.RUN):
+        if not (target and control and control.is_ready and control.order is ProcessOrder.RUN):
             return
         for _ in range(target.workers - len(children.of("worker", target)) if launcher else 0):
             assert launcher is not None
@@ -212,18 +212,18 @@ class Top:
     def _stop(self) -> None:
         children = self._children
         for child in children:
-            if child.order in (Order.RUN, Order.GIVE_WAY):
-                self._dismiss(child, Order.DRAIN)
+            if child.order in (ProcessOrder.RUN, ProcessOrder.GIVE_WAY):
+                self._dismiss(child, ProcessOrder.DRAIN)
         if not children.of("worker"):
             for name in [name for name in children.store if name.startswith("api-")]:
                 children.forget(name)
             for control in children.of("control"):
-                control.order = Order.FINISH
+                control.order = ProcessOrder.FINISH
 
-    def _dismiss(self, child: Child, order: Order) -> None:
+    def _dismiss(self, child: Child, order: ProcessOrder) -> None:
         child.order = order
-        is_first_control = child.role == "control" and order is Order.DRAIN  # It may have started engines.
-        if child.role == "launcher" or not (child.is_ready or is_first_control):
+        may_have_engines = child.role == "control" and order is ProcessOrder.DRAIN
+        if child.role == "launcher" or not (child.is_ready or may_have_engines):
             child.kill()
 
     # What the children are told.
@@ -235,13 +235,13 @@ class Top:
                 state |= {"processes": self._describe_all(), "upgrade": self._shown_upgrade()}
             if child.role != "launcher" and state != child.told and child.tell(state):
                 child.told = state
-            if child.role == "control" and child.is_ready and child.order is not Order.GIVE_WAY:
+            if child.role == "control" and child.is_ready and child.order is not ProcessOrder.GIVE_WAY:
                 while self._news and not self._is_switching() and child.tell(self._news[0]):
                     self._news.popleft()
 
     def _is_switching(self) -> bool:
         workers = self._children.of("worker")
-        return any(each.order is Order.GIVE_WAY and not each.has_given_way for each in workers)
+        return any(each.order is ProcessOrder.GIVE_WAY and not each.has_given_way for each in workers)
 
     def _shown_upgrade(self) -> Packet | None:
         """It is done only once no old worker accepts connections."""
@@ -253,7 +253,7 @@ class Top:
         own = {"role": "root", "number": 0, "row": 0, "pid": os.getpid(), "is_leaving": False}
         return [own | {"version": __version__}] + [
             {name: getattr(child, name) for name in ("role", "number", "row", "pid")}
-            | {"version": child.generation.version, "is_leaving": child.order is Order.GIVE_WAY}
+            | {"version": child.generation.version, "is_leaving": child.order is ProcessOrder.GIVE_WAY}
             for child in self._children
         ]
 

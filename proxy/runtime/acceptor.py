@@ -15,8 +15,8 @@ LOOK_AGAIN_AFTER = 0.005
 STEP_ASIDE_FOR = 0.001
 
 
-class Peers(Protocol):
-    """The other processes that accept from the same sockets."""
+class PeerAcceptors(Protocol):
+    """The other processes that accept from the same sockets. See `proxy.worker.shared.accepting`."""
 
     def publish(self) -> None: ...
 
@@ -40,7 +40,7 @@ class Acceptor:
         listening: socket.socket,
         descriptors: Descriptors,
         serve: Callable[[socket.socket], Awaitable[object]],
-        peers: Peers | None = None,
+        peers: PeerAcceptors | None = None,
         take: Callable[[socket.socket], tuple[socket.socket, int]] = accept,
     ) -> None:
         self._listening = listening

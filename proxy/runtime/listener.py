@@ -12,7 +12,7 @@ from aiohttp import web
 
 from proxy.config import Live
 from proxy.runtime import transfer
-from proxy.runtime.acceptor import Acceptor, Peers, accept
+from proxy.runtime.acceptor import Acceptor, PeerAcceptors, accept
 from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.sockets import WRITE_BUFFER
 
@@ -81,7 +81,9 @@ class Listener:
             server = web.Server(partial(self._while_busy, handler=service), **options)
             self._runner = web.ServerRunner(server, shutdown_timeout=CLOSE_TIMEOUT)
 
-    async def open(self, listening: list[int], peers: Peers | None = None, passed: int | None = None) -> None:
+    async def open(
+        self, listening: list[int], peers: PeerAcceptors | None = None, passed: int | None = None
+    ) -> None:
         """`listening` are the descriptors of the port's sockets. `passed` brings others' idle connections."""
         await self._runner.setup()
         serve = partial(self._serve, self._tls() and _NewestContext.of(self._tls))

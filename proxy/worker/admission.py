@@ -9,11 +9,11 @@ from aiohttp.http import HttpProcessingError
 from proxy.apis.errors import Code, ProxyError, no_such_route
 from proxy.apis.routes import CONTROL, OWN, UNKNOWN
 from proxy.config import LimitSettings, Live
+from proxy.link.cells import BODY_BYTES
 from proxy.link.table import Table
 from proxy.runtime.yielding import yield_if_large
 from proxy.worker.access.keys import Keys
 from proxy.worker.request import ClientRequest
-from proxy.worker.shared.cells import BODY_BYTES
 from proxy.worker.shared.count import SharedCount
 
 

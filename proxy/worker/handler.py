@@ -11,7 +11,7 @@ from proxy.apis.http import Answer
 from proxy.apis.routes import REALTIME
 from proxy.engine.client import NoReplyError
 from proxy.link.backend import Backend
-from proxy.link.reporter import HopReporter
+from proxy.link.hop_reporter import HopReporter
 from proxy.policy.state import UP
 from proxy.worker.access.cors import PREFLIGHT_ANSWER, Cors
 from proxy.worker.admission import Admission

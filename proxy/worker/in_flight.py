@@ -1,7 +1,8 @@
 """The requests that are in this worker now, and the drain that waits for them."""
 
 from proxy.apis.errors import Code, ProxyError
-from proxy.link.table import IN_FLIGHT, Table
+from proxy.link.cells import IN_FLIGHT
+from proxy.link.table import Table
 from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.notifier import Notifier
 from proxy.worker.call import Call

@@ -5,6 +5,7 @@ from functools import partial
 
 import msgspec
 
+from proxy.link.cells import WORKER
 from proxy.link.member import Member
 from proxy.link.messages import (
     Answer,
@@ -15,14 +16,13 @@ from proxy.link.messages import (
     SetDraining,
     Topic,
 )
-from proxy.link.root import Order
-from proxy.link.table import WORKER
+from proxy.link.root import ProcessOrder
 from proxy.runtime.heap import trim_while_idle
 from proxy.runtime.isolation import keep_running
 from proxy.runtime.listener import Listener
 from proxy.runtime.transfer import RECEIVE_END, SEND_END
 from proxy.worker.copies.connection import ControlConnection
-from proxy.worker.turns import Turns
+from proxy.worker.shared.accepting import AcceptTurns
 from proxy.worker.worker import Worker
 
 LAST_WORD_TIMEOUT = 1.0
@@ -51,7 +51,7 @@ class _WorkerProcess:
         member, worker, fleet = self._member, self._worker, self._worker.fleet
         await fleet.changed.until(lambda: fleet.is_known, None)  # The top process sets the deadline.
         [send_end], [receive_end] = member.root.take_all(SEND_END), member.root.take_all(RECEIVE_END)
-        turns = Turns(member.table, worker.descriptors)
+        turns = AcceptTurns(member.table, worker.descriptors)
         await self._port.open(member.root.take_all("api-"), turns, receive_end)
         member.root.tell(ready=True)
         async with asyncio.TaskGroup() as group:
@@ -69,18 +69,18 @@ class _WorkerProcess:
     async def _serve(self, send_end: int) -> None:
         """Until Lifeline stops, or another worker has taken its place and its own requests have ended."""
         member = self._member
-        await member.changed.until(lambda: member.order is not Order.RUN, None)
-        if member.order is Order.GIVE_WAY:
+        await member.changed.until(lambda: member.order is not ProcessOrder.RUN, None)
+        if member.order is ProcessOrder.GIVE_WAY:
             self._port.give_way(send_end)
             member.root.tell(has_given_way=True)
-            await self._port.await_last_connection(unless=lambda: member.order is Order.DRAIN)
+            await self._port.await_last_connection(unless=lambda: member.order is ProcessOrder.DRAIN)
 
     def _on_settings(self, new: NewSettings) -> None:
         self._member.live.unpack(new.live)
         self._worker.apply_new_settings(new.key_columns)
 
     def _on_draining(self, order: SetDraining) -> None:
-        self._worker.in_flight.set_draining(order.is_draining or self._member.order is Order.DRAIN)
+        self._worker.in_flight.set_draining(order.is_draining or self._member.order is ProcessOrder.DRAIN)
 
     def _answer(self, question: Question) -> None:
         content: object = None

@@ -12,6 +12,7 @@ from proxy.apis.hop import Relayed
 from proxy.config import Live
 from proxy.engine.client import NoReplyError
 from proxy.link.backend import VERDICT_WAIT, Backend, Drain
+from proxy.link.cells import RETRY_BUDGET_COLUMN
 from proxy.link.messages import Topic
 from proxy.link.table import Table
 from proxy.policy.poison import LOG_LAG
@@ -26,7 +27,6 @@ from proxy.worker.record.recorder import Recorder
 from proxy.worker.routing.router import Router
 from proxy.worker.scheduling.limiter import is_out_of_descriptors
 from proxy.worker.scheduling.scheduler import Scheduler
-from proxy.worker.shared.cells import RETRY_BUDGET_COLUMN
 from proxy.worker.stream import Stream
 
 VALIDATION_TIME = 0.25  # A 400 this late did not come from the engine's checks: the request was running.
@@ -184,9 +184,8 @@ async def _death_behind(call: Call, attempt: Attempt, failure: Failure) -> Failu
     backend, may_be_truncated = attempt.backend, attempt.relay.may_be_truncated
     if failure.kind is not FailureKind.REJECTED or call.request.route.task is None:
         return None
-    if not (
-        backend.answers_canaries if may_be_truncated else backend.sidecar is None
-    ):  # A sidecar has asked.
+    # A sidecar has asked its own probes about a 400 already.
+    if not (backend.answers_canaries if may_be_truncated else backend.sidecar is None):
         return None
     was_running = attempt.events > 0 or attempt.age > VALIDATION_TIME
     timeout = TRUNCATION_WAIT if may_be_truncated else VERDICT_WAIT

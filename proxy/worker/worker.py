@@ -9,9 +9,9 @@ from proxy.link.backend import Backend, Change
 from proxy.link.directory import Directory
 from proxy.link.endpoints import PATHS, Endpoints
 from proxy.link.fleet import Notice
+from proxy.link.hop_reporter import HopReporter
 from proxy.link.member import Member
 from proxy.link.messages import ExcuseDeath, Listed
-from proxy.link.reporter import HopReporter
 from proxy.policy.state import State
 from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.metrics import Metrics
@@ -67,7 +67,7 @@ class Worker:
         stored = StoredResponses(fleet, client, peers)
         router = Router(live, directory, stored, recorder)
         scheduler = Scheduler(fleet, ConcurrencyLimiter(fleet, peers, logs.log), live, peers)
-        suspects = Suspects(fleet, NewsExchange(table, control), recorder)
+        suspects = Suspects(fleet, NewsExchange(peers), recorder)
         poison = PoisonDetector(fleet, QuarantineCopy(control), scheduler, live, suspects)
         reporter = HopReporter(fleet, member.root.instance, member.root.started_at)
         self._endpoints = Endpoints(live, fleet, reporter, FromControl(control, self.in_flight))

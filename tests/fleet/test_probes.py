@@ -10,8 +10,9 @@ from proxy.config import HealthSettings
 from proxy.control.fleet.probes import Probes
 from proxy.engine.client import EngineClient, open_session
 from proxy.engine.metrics import parse_stats
+from proxy.link.cells import TASK
 from proxy.link.lease import Lease
-from proxy.link.traffic import TASK, TASKS
+from proxy.link.traffic import TASKS
 from proxy.policy.evidence import Canary
 from tests.harness.fleets import count_traffic, managed_fleet
 

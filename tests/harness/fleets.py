@@ -5,12 +5,13 @@ import socket
 from unittest.mock import Mock
 
 from proxy.config import Live, Settings
-from proxy.control.fleet.backend import ManagedFleet
+from proxy.control.fleet.fleet import ManagedFleet
+from proxy.control.published import Published
 from proxy.control.publisher import Publisher
 from proxy.control.reports import hear_reports
 from proxy.control.workers import Workers
-from proxy.link.link import Link
-from proxy.link.table import WORKER, Table
+from proxy.link.cells import WORKER
+from proxy.link.table import Table
 from proxy.worker.copies.connection import ControlConnection
 from proxy.worker.copies.fleet import FleetCopy
 
@@ -59,9 +60,9 @@ class LinkedFleets:
     def begin_control(self):
         """With an empty fleet, and no worker connected yet."""
         self.fleet, self.channels = ManagedFleet(self.table), Workers(self.table)
-        self.link = Link(self.fleet, None)
-        Publisher(self.live, self.fleet, self.link, self.channels, generation=1)
-        hear_reports(self.channels, self.fleet, self.link, Mock())
+        self.published = Published(self.fleet, None)
+        Publisher(self.live, self.fleet, self.published, self.channels, generation=1)
+        hear_reports(self.channels, self.fleet, self.published, Mock())
 
     def connect(self):
         for worker in self.workers:

@@ -9,8 +9,8 @@ import pytest
 
 from proxy.diagnose.catalogue import load_catalogue
 from proxy.diagnose.incident import MAX_BYTES
+from proxy.link.cells import OUTPUT_AT
 from proxy.link.incidents import Encounter, Fate, Result
-from proxy.link.traffic import OUTPUT_AT
 from proxy.policy.state import State
 from tests.harness.fleets import count_traffic
 from tests.incidents.conftest import KEY

@@ -7,7 +7,7 @@ import pytest
 
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.routes import Task
-from proxy.control.fleet.backend import REMEMBERED_FOR
+from proxy.control.fleet.fleet import REMEMBERED_FOR
 from proxy.link.backend import VERDICT_WAIT
 from proxy.link.directory import Directory
 from proxy.link.fleet import Notice

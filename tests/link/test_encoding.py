@@ -23,7 +23,7 @@ from proxy.engine.metrics import EngineStats
 from proxy.link import messages as m
 from proxy.link.channel import Handlers, seal
 from proxy.link.incidents import Fate, Result
-from proxy.link.quarantine import Entry
+from proxy.link.quarantine import QuarantineEntry
 from proxy.policy.evidence import NEVER, Canary, Health, Observations
 from proxy.policy.restart import Fallbacks, History
 from proxy.policy.snapshot import Drain, Snapshot
@@ -47,7 +47,9 @@ SNAPSHOT = Snapshot(
     diagnosis=replace(load_catalogue().diagnose("segfault", was_serving=True), evidence=("a line",)),
 )
 OBSERVED = Observations(1.0, health=Health.SILENT, canary=Canary.LOST, stats=EngineStats((1.0, math.inf)))
-ENTRY = Entry("print", "/v1/completions", "id", "segfault", None, 1.0, 2.0, frozenset("a"), 3, b"\xff")
+ENTRY = QuarantineEntry(
+    "print", "/v1/completions", "id", "segfault", None, 1.0, 2.0, frozenset("a"), 3, b"\xff"
+)
 ORDER = Order("gpu", "run", "it exited", "segfault")
 SUPERVISION = Supervision("run", ("7",), ORDER, True, False, (NEVER, 2.0), History(True), None, 1.0, None)
 LISTED = m.Listed(4, b"null", True, None, 1)

@@ -7,8 +7,9 @@ import pytest
 
 from proxy.apis.routes import Task
 from proxy.control.fleet.columns import Columns
+from proxy.link.cells import IN_FLIGHT
 from proxy.link.lease import Lease
-from proxy.link.table import COLUMN, FIRST_COLUMN, IN_FLIGHT, MAX_COLUMNS
+from proxy.link.table import COLUMN, FIRST_COLUMN, MAX_COLUMNS
 from proxy.link.traffic import Traffic
 from proxy.policy.evidence import NEVER
 from tests.harness.fleets import private_tables

@@ -4,7 +4,7 @@ import pytest
 
 from proxy.control.admin.advice import reason_for
 from proxy.control.page.timeline import MAX_DEPARTED, MAX_PERIODS, Timeline
-from proxy.control.page.traffic import STEP, Traffic
+from proxy.control.page.traffic import STEP, RecentTraffic
 from proxy.link.backend import Drain
 from proxy.link.counters import LATENCY_BUCKETS, RequestCounters
 from proxy.policy.state import State
@@ -67,7 +67,7 @@ async def test_flapping_and_churn_are_bounded(scene):
 
 async def test_traffic_falls_in_its_own_step_and_ages_out():
     metrics, totals, clock = Metrics(), Totals(), Clock()
-    counters, traffic = RequestCounters(metrics), Traffic(totals, WINDOW, clock)
+    counters, traffic = RequestCounters(metrics), RecentTraffic(totals, WINDOW, clock)
     for outcome in "ok", "client_closed", "engine_dead", "no_healthy_backend":
         counters.finished.labels("/v1/completions", outcome, "client").inc()
     counters.lost.labels("mid_answer").inc()

@@ -6,12 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from proxy.link.cells import HEARTBEAT, WORKER
 from proxy.link.channel import Handlers, seal
-from proxy.link.table import HEARTBEAT, WORKER, Table
+from proxy.link.table import Table
 from proxy.policy.poison import Strike, Suspect, Verdict
 from proxy.worker.poison import exchange
 from proxy.worker.poison.exchange import NewsExchange
 from proxy.worker.poison.suspects import Suspects
+from proxy.worker.shared.peers import OUT_OF_TOUCH_AFTER, Peers
 
 FIRST, SECOND = "a" * 32, "b" * 32
 
@@ -40,7 +42,7 @@ class Worker:
         self.table, self.handlers, self.unsent, self.verdicts = Table(descriptor, number), Handlers(), [], []
         self.table.own[WORKER], self.table.own[HEARTBEAT] = number, monotonic() + 3600
         self.backends, self.on = [Engine(0), Engine(1)], self.handlers.on
-        self.suspects = Suspects(self, NewsExchange(self.table, self), self)
+        self.suspects = Suspects(self, NewsExchange(Peers(self.table, self)), self)
         self.open = self.suspects.open
 
     def at(self, column):
@@ -139,7 +141,7 @@ def test_nobody_waits_for_a_worker_that_cannot_be_heard(workers, rivals, trouble
     if trouble == "ended":
         one.table.clear(1)
     elif trouble == "frozen":
-        one.table.own[HEARTBEAT] = monotonic() - exchange.FROZEN_AFTER
+        one.table.own[HEARTBEAT] = monotonic() - OUT_OF_TOUCH_AFTER
     else:
         one.suspects.close(one.open[FIRST], Verdict.CLEARED)
         monkeypatch.setattr(exchange, "PATIENCE", 0)

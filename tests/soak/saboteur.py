@@ -12,7 +12,7 @@ from unittest.mock import Mock
 
 from proxy.config import load_settings
 from proxy.link.lease import Lease
-from proxy.link.quarantine import Entry
+from proxy.link.quarantine import QuarantineEntry
 from proxy.root import launcher
 from proxy.root.start import become_launcher
 from proxy.worker.worker import Worker
@@ -34,7 +34,7 @@ def leak(worker, kept):
 
 def misbehave(control):
     control.fleet.backends[1].condemn("on a whim")
-    control.link.quarantine.add(Entry("whim", "chat", "whim", "unknown", None, 0, math.inf))
+    control.published.quarantine.add(QuarantineEntry("whim", "chat", "whim", "unknown", None, 0, math.inf))
     type(control.fleet.backends[0]).drain = Mock(side_effect=RuntimeError)
     raise RuntimeError
 

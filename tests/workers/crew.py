@@ -12,8 +12,8 @@ from aiohttp.test_utils import make_mocked_request
 
 from proxy.apis.routes import RouteTable
 from proxy.config import Live, Settings
+from proxy.link.cells import HEARTBEAT, WORKER
 from proxy.link.messages import Answer, Question
-from proxy.link.table import HEARTBEAT, WORKER
 from proxy.policy.state import State
 from proxy.worker.call import Call
 from proxy.worker.copies.connection import ControlConnection

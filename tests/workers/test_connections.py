@@ -11,8 +11,8 @@ import pytest
 from proxy.link.table import Table
 from proxy.runtime.acceptor import Acceptor
 from proxy.runtime.descriptors import Descriptors
-from proxy.worker import turns
-from proxy.worker.turns import FEW, PASS_OVER_FOR, PATIENCE, Turns
+from proxy.worker.shared import accepting
+from proxy.worker.shared.accepting import FEW, PASS_OVER_FOR, PATIENCE, AcceptTurns
 from tests.forwarding.raw_http import ask, chunk, connect, request
 from tests.forwarding.scripted import DONE, STREAM_HEAD, STREAMED, answer, event
 from tests.forwarding.test_tls_backlog import narrow_tls, serve_tls
@@ -27,7 +27,7 @@ class Row:
     def __init__(self, table):
         self.descriptors = Descriptors(lambda: 0, pytest.fail)
         self.connections = self.descriptors.connections
-        self.turns = Turns(table, self.descriptors)
+        self.turns = AcceptTurns(table, self.descriptors)
         self.connections.watch(self.turns.publish)
 
     def pretend(self, count):
@@ -83,7 +83,7 @@ def test_a_frozen_worker_is_passed_over_and_the_others_stay_even(rows):
 
 @pytest.mark.parametrize("at_once", [1, 200])
 async def test_four_share_connections_evenly(rows, at_once, monkeypatch):
-    monkeypatch.setattr(turns, "PATIENCE", DEADLINE)  # On a busy machine all four would seem frozen.
+    monkeypatch.setattr(accepting, "PATIENCE", DEADLINE)  # On a busy machine all four would seem frozen.
     with ExitStack() as cleanup:
         listening = cleanup.enter_context(socket.create_server(("127.0.0.1", 0), backlog=200))
         accepted = asyncio.Queue()

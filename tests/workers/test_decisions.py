@@ -16,7 +16,7 @@ from proxy.control.decisions import review_quarantine
 from proxy.control.stored_forms import restore_entries, restore_fallbacks, still_offered
 from proxy.diagnose.decision_file import DecisionFile, UnreadableError
 from proxy.link.quarantine import Quarantine
-from proxy.policy.reconcile import Entry
+from proxy.policy.reconcile import BackendEntry
 from proxy.policy.restart import Fallbacks, History, revise_fallbacks
 from proxy.policy.state import State
 from tests.admin.client import Operator
@@ -29,7 +29,7 @@ SAMPLE = Path(__file__).with_name("decisions-v1.json").read_bytes()
 SINCE = 1772366400
 MEMORY, NCCL = "illegal_memory_access", "nccl_timeout"
 OFFERED = {MEMORY: FallbackSettings(args="--enforce-eager"), NCCL: FallbackSettings(env={"A": "1"})}
-BACKEND = Entry("replica-0", BackendSettings(command="vllm serve m"))
+BACKEND = BackendEntry("replica-0", BackendSettings(command="vllm serve m"))
 
 
 def read(directory, data):

@@ -16,7 +16,8 @@ from proxy.apis.errors import ProxyError
 from proxy.apis.failures import Failure, FailureKind
 from proxy.config import Settings
 from proxy.diagnose.diagnosis import Diagnosis, Scope
-from proxy.link.table import HEARTBEAT, Table
+from proxy.link.cells import HEARTBEAT
+from proxy.link.table import Table
 from proxy.policy.admission import room_to_leave
 from proxy.policy.retry import RetryBudget
 from proxy.policy.state import State

@@ -22,7 +22,7 @@ from proxy.control.incidents.archive import Archive
 from proxy.control.processes import Processes
 from proxy.control.reloading import Reloader
 from proxy.diagnose.incident import NAME_BYTES, Incident, clip
-from proxy.link.quarantine import Entry, Quarantine
+from proxy.link.quarantine import Quarantine, QuarantineEntry
 
 DEFAULT_INCIDENTS = 50
 _MISSING, _BUSY = (Code.NOT_FOUND,), (Code.CONFLICT, Code.NO_DRIVER)
@@ -186,7 +186,7 @@ class Api:
         self.quarantine.release(entry.fingerprint)
         return shapes.Quarantined.of(entry)
 
-    def _entry(self, fingerprint: str) -> Entry:
+    def _entry(self, fingerprint: str) -> QuarantineEntry:
         if (entry := self.quarantine.find(fingerprint)) is None:
             raise RefusalError(Code.NOT_FOUND, "No request with this fingerprint is in quarantine.")
         return entry

@@ -11,12 +11,12 @@ from proxy.control.admin.advice import counted
 from proxy.control.admin.shapes import Restart, RestartOrder, RestartStep
 from proxy.control.fleet.probes import until_gone
 from proxy.control.fleet.replicas import Replica, Replicas
+from proxy.control.published import Published
 from proxy.control.supervise.drivers.base import DriverError
 from proxy.control.workers import Workers
 from proxy.engine.client import EngineClient
 from proxy.link.backend import Change, Drain
 from proxy.link.lease import LEASE_LAG
-from proxy.link.link import Link
 from proxy.policy.rollout import plan_drain
 from proxy.policy.state import UP, State
 
@@ -29,7 +29,7 @@ class StoppedError(Exception):
     """The restart goes no further. The message is for the operator."""
 
 
-class NewSettings(Protocol):
+class SettingsChange(Protocol):
     """`apply` and `roll_back` stop a replica's engine at once, and give the replica that takes its place."""
 
     def apply(self, child: Replica) -> Replica:
@@ -44,14 +44,14 @@ class NewSettings(Protocol):
 @dataclass(eq=False)
 class Replacement:
     live: Live
-    link: Link
+    published: Published
     workers: Workers
     replicas: Replicas
     client: EngineClient
     replica: Replica  # The one that is being replaced, and later the one that takes its place.
     step: RestartStep
     order: RestartOrder
-    new_settings: NewSettings | None
+    new_settings: SettingsChange | None
     _ending: Change | None = None  # How the new engine's start ended.
 
     async def check(self) -> None:
@@ -69,7 +69,7 @@ class Replacement:
 
     async def await_others(self) -> None:
         """Raises StoppedError if its models would be left with none of their several replicas."""
-        fleet, directory, backend = self.link.fleet, self.link.directory, self.replica.backend
+        fleet, directory, backend = self.published.fleet, self.published.directory, self.replica.backend
 
         def may_go() -> bool:
             children = (other for other in fleet.backends if other.supervised and other is not backend)
@@ -89,7 +89,7 @@ class Replacement:
         """Raises StoppedError if to go on would lose requests."""
         backend, settings, order = self.replica.backend, self.live.settings, self.order
         timeout = settings.routing.drain_timeout if order.timeout is None else order.timeout
-        stands_alone = self.link.directory.stands_alone(backend)
+        stands_alone = self.published.directory.stands_alone(backend)
         plan = plan_drain(
             timeout, settings.hold.timeout, start_time, stands_alone=stands_alone, force=order.force
         )
@@ -142,7 +142,9 @@ class Replacement:
         finally:
             backend.set_awaited(False)
         # Until its models are known it counts as a replica of every model, and would mislead the next turn.
-        await self.link.fleet.changed.until(lambda: self.link.directory.models_of(backend), MODELS_TIMEOUT)
+        await self.published.fleet.changed.until(
+            lambda: self.published.directory.models_of(backend), MODELS_TIMEOUT
+        )
 
     async def _await_start(self) -> None:
         earlier, supervisor = set(self.replicas), self.replica.supervisor
@@ -189,7 +191,7 @@ class Replacement:
         if backend.supervised:
             raise StoppedError("newer settings have removed or replaced it.")
         if backend.snapshot.expects_successor:
-            await self.link.fleet.changed.until(find, self.live.settings.health.startup_timeout)
+            await self.published.fleet.changed.until(find, self.live.settings.health.startup_timeout)
         if not backend.snapshot.expects_successor or (successor := find()) is None:
             raise StoppedError("it has left the fleet, and nothing has taken its place.")
         self.replica = successor

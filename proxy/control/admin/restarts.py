@@ -10,15 +10,15 @@ from proxy.config import Live
 from proxy.control.admin.actions import require_supervisor
 from proxy.control.admin.advice import counted
 from proxy.control.admin.events import Events
-from proxy.control.admin.replacement import LOOK_EVERY, NewSettings, Replacement, StoppedError
+from proxy.control.admin.replacement import LOOK_EVERY, Replacement, SettingsChange, StoppedError
 from proxy.control.admin.replies import Code, RefusalError
 from proxy.control.admin.shapes import Restart, RestartOrder, RestartState, RestartStep, now
 from proxy.control.admin.starts import Starts
 from proxy.control.fleet.replicas import Replica, Replicas
+from proxy.control.published import Published
 from proxy.control.workers import Workers
 from proxy.engine.client import EngineClient
 from proxy.link.backend import Backend
-from proxy.link.link import Link
 from proxy.policy.rollout import reason_to_skip
 from proxy.runtime.isolation import contained
 from proxy.runtime.logs import Logs
@@ -32,7 +32,7 @@ class _Run:
     steps: dict[Replica, RestartStep]
     order: RestartOrder
     is_rolling: bool  # Lifeline chooses the replicas and their turns.
-    new_settings: NewSettings | None
+    new_settings: SettingsChange | None
     task: asyncio.Task[None] | None = None
     turn: Replacement | None = None
 
@@ -41,7 +41,7 @@ class Restarts:
     def __init__(
         self,
         live: Live,
-        link: Link,
+        published: Published,
         workers: Workers,
         replicas: Replicas,
         client: EngineClient,
@@ -49,8 +49,8 @@ class Restarts:
         events: Events,
         logs: Logs,
     ) -> None:
-        self._new_turn = partial(Replacement, live, link, workers, replicas, client)
-        self._fleet = link.fleet
+        self._new_turn = partial(Replacement, live, published, workers, replicas, client)
+        self._fleet = published.fleet
         self._workers = workers
         self._replicas = replicas
         self._starts = starts
@@ -100,7 +100,9 @@ class Restarts:
             )
         return self._begin(list(self._replicas), order)
 
-    def begin_with(self, new_settings: NewSettings, replicas: list[Replica], order: RestartOrder) -> Restart:
+    def begin_with(
+        self, new_settings: SettingsChange, replicas: list[Replica], order: RestartOrder
+    ) -> Restart:
         """It is not refused for another restart of these replicas, but waits for it."""
         return self._begin(replicas, order, new_settings)
 
@@ -108,7 +110,7 @@ class Restarts:
         self,
         replicas: list[Replica],
         order: RestartOrder,
-        new_settings: NewSettings | None = None,
+        new_settings: SettingsChange | None = None,
         *,
         is_rolling: bool = True,
     ) -> Restart:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from proxy.diagnose.incident import Incident
 from proxy.diagnose.phases import Phase
 from proxy.link.backend import Drain
-from proxy.link.quarantine import Entry
+from proxy.link.quarantine import QuarantineEntry
 from proxy.policy.state import State
 
 Condition = Literal["ok", "degraded", "down", "stopping"]
@@ -214,7 +214,7 @@ class Quarantined(Struct):
     until: datetime
 
     @classmethod
-    def of(cls, entry: Entry) -> Self:
+    def of(cls, entry: QuarantineEntry) -> Self:
         since, until = (datetime.fromtimestamp(int(time), UTC) for time in (entry.since, entry.until))
         named = entry.fingerprint, entry.route, entry.request_id, entry.cause, entry.incident
         return cls(*named, entry.refused, since, until)

@@ -29,13 +29,13 @@ from proxy.control.admin.starts import Starts
 from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.incidents.archive import Archive
 from proxy.control.processes import Processes
+from proxy.control.published import Published
 from proxy.control.reloading import Reloader
 from proxy.control.workers import Workers
 from proxy.diagnose.incident import Incident
 from proxy.link.backend import Backend, Change
 from proxy.link.counters import request_totals
 from proxy.link.fleet import Notice
-from proxy.link.link import Link
 from proxy.link.per_backend import PerBackend
 from proxy.policy.state import DOWN, UP, State
 from proxy.runtime.totals import Totals
@@ -53,7 +53,7 @@ class _Shown:
 @dataclass(eq=False)
 class FleetStatus:
     _live: Live
-    _link: Link
+    _published: Published
     _workers: Workers
     _processes: Processes
     _totals: Totals
@@ -68,11 +68,11 @@ class FleetStatus:
 
     def __post_init__(self) -> None:
         self._shown = PerBackend(_Shown)
-        self._link.fleet.subscribe(self._on_change)
-        self._link.fleet.subscribe_to_notices(self._on_notice)
+        self._published.fleet.subscribe(self._on_change)
+        self._published.fleet.subscribe_to_notices(self._on_notice)
 
     def of_fleet(self) -> Status:
-        link, workers, incidents = self._link, self._workers, self._archive.of_this_run()
+        published, workers, incidents = self._published, self._workers, self._archive.of_this_run()
         waiting = (
             self._totals.value(f"lifeline_requests_{each}") for each in ("in_flight", "held", "queued")
         )
@@ -84,12 +84,14 @@ class FleetStatus:
             version=__version__,
             at=now(),
             started_at=self._started_at,
-            condition=condition_of(backends, can_serve=link.fleet.is_serving(), is_stopping=workers.draining),
+            condition=condition_of(
+                backends, can_serve=published.fleet.is_serving(), is_stopping=workers.draining
+            ),
             summary=summarise(backends, traffic),
             paused_since=self._replicas.paused_since,
             restart_mode=self._live.settings.restart.mode,
             requests=traffic,
-            quarantined=len(link.quarantine),
+            quarantined=len(published.quarantine),
             backends=backends,
             incidents=[IncidentSummary.of(incident) for incident in incidents[:RECENT_INCIDENTS]],
             restarts=self._restarts.recent(),
@@ -114,7 +116,7 @@ class FleetStatus:
             state=backend.shown_state,
             reason=self._redact(reason_for(backend)),
             since=shown.since,
-            models=list(self._link.directory.models_of(backend))[:MODELS_SHOWN],
+            models=list(self._published.directory.models_of(backend))[:MODELS_SHOWN],
             in_flight=backend.in_flight,
             max_concurrent=backend.max_concurrent,
             weight=backend.weight,
@@ -137,7 +139,7 @@ class FleetStatus:
     def _on_notice(self, backend: Backend, notice: Notice) -> None:
         if notice is Notice.LEFT:
             self._announce(backend, None, "it has left the fleet")
-        elif backend in self._link.fleet.backends:
+        elif backend in self._published.fleet.backends:
             self._announce(backend, backend.shown_state, reason_for(backend))
 
     def _announce(self, backend: Backend, state: State | None, reason: str) -> None:

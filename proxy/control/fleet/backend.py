@@ -1,4 +1,4 @@
-"""A backend and the fleet as control has them. This is the one file that replaces a backend's snapshot."""
+"""A backend as control has it. This is the one file that replaces a backend's snapshot."""
 
 import asyncio
 import math
@@ -6,17 +6,15 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from proxy.apis.failures import Failure, FailureKind
 from proxy.apis.hop import Report
-from proxy.control.fleet.columns import Columns
 from proxy.control.fleet.evidence import EvidenceRecorder
 from proxy.diagnose.diagnosis import Diagnosis
 from proxy.link.backend import Backend, Change
-from proxy.link.fleet import Fleet, Notice
+from proxy.link.fleet import Notice
 from proxy.link.messages import AskForKey, Evict, KeyOffer, OfferMove
-from proxy.link.table import Table
 from proxy.link.traffic import Traffic
 from proxy.policy.evidence import NEVER, Health, Observations
 from proxy.policy.health import Verdict
@@ -26,8 +24,8 @@ from proxy.policy.snapshot import Drain, Snapshot, after_verdict
 from proxy.policy.state import DOWN, UP, State
 from proxy.runtime.isolation import notify
 
-# Prometheus has yet to scrape a departed backend's last death, and its requests have yet to end.
-REMEMBERED_FOR = 300.0
+if TYPE_CHECKING:
+    from proxy.control.fleet.fleet import ManagedFleet
 
 
 class ManagedBackend(Backend):
@@ -36,9 +34,7 @@ class ManagedBackend(Backend):
     ) -> None:
         super().__init__(column, snapshot, Traffic(fleet.table, column, run))
         self.needs_look = asyncio.Event()  # Wakes its monitor.
-        self.has_sidecar = (
-            snapshot.sidecar is not None
-        )  # Another Lifeline answers at this address, or has done so.
+        self.has_sidecar = snapshot.sidecar is not None  # Another Lifeline answers here, or has done so.
         self.is_condemned = False  # It is to be restarted even if it answers.
         self.spared_until = NEVER  # An operator's own restart may be under way: see `spare`.
         self.fallbacks = Fallbacks()
@@ -112,7 +108,7 @@ class ManagedBackend(Backend):
 
     def begin_run(self, observed: Observations) -> None:
         """What was known of the engine so far no longer counts."""
-        self._traffic = Traffic(self._fleet.table, self.column, _new_run(), self._traffic)
+        self._traffic = Traffic(self._fleet.table, self.column, new_run(), self._traffic)
         self._evidence = EvidenceRecorder(observed, self._traffic)
         self._fleet.note_edit(self)
 
@@ -288,66 +284,6 @@ class ManagedBackend(Backend):
         self._wake()
 
 
-class ManagedFleet(Fleet):
-    def __init__(self, table: Table) -> None:
-        super().__init__()
-        self.table = table
-        self.columns = Columns()
-        self.known: dict[int, ManagedBackend] = {}  # By column, with those that have left lately.
-        self._edit_listeners: list[Callable[[ManagedBackend], None]] = []
-        self._order_listeners: list[Callable[[object], None]] = []
-
-    def subscribe_to_edits(self, listener: Callable[[ManagedBackend], None]) -> None:
-        """It is told that a backend's snapshot or evidence may have changed."""
-        self._edit_listeners.append(listener)
-
-    def subscribe_to_orders(self, listener: Callable[[object], None]) -> None:
-        """It is given the messages for the requests on a backend."""
-        self._order_listeners.append(listener)
-
-    def note_edit(self, backend: ManagedBackend) -> None:
-        notify(self._edit_listeners, backend)
-
-    def give_order(self, message: object) -> None:
-        notify(self._order_listeners, message)
-
-    def use_columns(self, columns: Columns) -> None:
-        self.columns = columns
-
-    def add(self, name: str, url: str, *, identity: str = "", **facts: Any) -> ManagedBackend:
-        """`facts` are further fields of its first snapshot."""
-        identity = identity or (name if facts.get("supervised") else url or name)
-        snapshot = Snapshot(name, url, identity, **facts)
-        observed = Observations(monotonic(), is_new=snapshot.supervised)
-        return self._join(ManagedBackend(self.columns.take(), _new_run(), snapshot, observed, self))
-
-    def restore(self, column: int, run: int, snapshot: Snapshot, observed: Observations) -> ManagedBackend:
-        """As an earlier control had it, less what ended with that one: probes and planned restarts."""
-        drains = dict(snapshot.drains)
-        drains.pop(Drain.RESTART, None)
-        snapshot = replace(snapshot, drains=drains, is_awaited=False)
-        observed = replace(
-            observed, watching_since=monotonic(), canary_pending_since=None, canary_owed_since=None
-        )
-        return self._join(ManagedBackend(column, run, snapshot, observed, self))
-
-    def remove(self, backend: Backend) -> None:
-        self._backends = [other for other in self._backends if other is not backend]
-        self.give_notice(backend, Notice.LEFT)
-        asyncio.get_running_loop().call_later(REMEMBERED_FOR, self._forget, backend)
-
-    def _join(self, backend: ManagedBackend) -> ManagedBackend:
-        self._backends = [*self._backends, backend]
-        self.known[backend.column] = backend
-        self.give_notice(backend, Notice.JOINED)
-        return backend
-
-    def _forget(self, backend: Backend) -> None:
-        del self.known[backend.column]
-        self.columns.free(backend.column)
-        self.give_notice(backend, Notice.FORGOTTEN)
-
-
-def _new_run() -> int:
+def new_run() -> int:
     """It fits a cell of the table."""
     return random.randrange(1, 2**52)

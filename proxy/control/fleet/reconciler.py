@@ -11,7 +11,7 @@ from proxy.control.fleet.dns import Resolve, UnresolvedError, resolve
 from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.fleet.rollout import Rollout
 from proxy.link.backend import Drain
-from proxy.policy.reconcile import Entry, list_entries, match, takes_place_of
+from proxy.policy.reconcile import BackendEntry, list_entries, match, takes_place_of
 from proxy.runtime.notifier import Notifier
 
 
@@ -67,8 +67,8 @@ class Reconciler:
             if forget_models:
                 running[place].backend.expect_no_successor()
             running[place].dismiss(settings.routing.drain_timeout)
-        outdated: dict[Replica, Entry] = {}
-        missing: list[Entry] = []
+        outdated: dict[Replica, BackendEntry] = {}
+        missing: list[BackendEntry] = []
         for entry, place in matches:
             if place is None:
                 missing.append(entry)

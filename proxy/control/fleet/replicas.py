@@ -12,7 +12,9 @@ from urllib.parse import urlsplit
 from structlog.typing import FilteringBoundLogger
 
 from proxy.config import BackendSettings, Live
-from proxy.control.fleet.backend import ManagedBackend, ManagedFleet
+from proxy.control.errors import StartupError
+from proxy.control.fleet.backend import ManagedBackend
+from proxy.control.fleet.fleet import ManagedFleet
 from proxy.control.fleet.monitor import Monitor
 from proxy.control.incidents.recorder import IncidentRecorder
 from proxy.control.incidents.tracker import IncidentTracker
@@ -27,21 +29,17 @@ from proxy.engine.client import EngineClient
 from proxy.engine.command_line import CommandLine
 from proxy.link.backend import Backend, Drain
 from proxy.link.lease import LEASE_LAG
-from proxy.policy.reconcile import Entry
+from proxy.policy.reconcile import BackendEntry
 from proxy.policy.state import DOWN, State
 from proxy.runtime.descriptor_store import DescriptorStore
 from proxy.runtime.isolation import contained, keep_running
 from proxy.runtime.logs import Logs
 
 
-class StartupError(Exception):
-    """Lifeline cannot begin. The message is for the user."""
-
-
 @dataclass(eq=False)
 class Replica:
     backend: ManagedBackend
-    entry: Entry  # The settings that it runs with.
+    entry: BackendEntry  # The settings that it runs with.
     index: int | None  # What `{replica}` stands for in its command. None unless `backends` lists it.
     incidents: IncidentTracker
     output: EngineOutput  # Takes the lines of its engine's log.
@@ -105,7 +103,7 @@ class Replicas:
         """Those that stand for an entry of `backends`."""
         return [each for each in self if each.index is not None and Drain.LEAVING not in each.backend.drains]
 
-    def add(self, entry: Entry, index: int | None = None, **facts: Any) -> Replica:
+    def add(self, entry: BackendEntry, index: int | None = None, **facts: Any) -> Replica:
         """`facts` are further fields of its backend's first snapshot."""
         name, engine = entry.name, entry.engine
         replica = self.find(name)
@@ -131,7 +129,7 @@ class Replicas:
     def adopt(
         self,
         backend: ManagedBackend,
-        entry: Entry,
+        entry: BackendEntry,
         index: int,
         supervision: Supervision | None,
         engine: RunningEngine | None,
@@ -154,7 +152,7 @@ class Replicas:
         """An earlier control's pod, or its sidecar's engine. It serves and is probed until `add` names it."""
         backend.use_tls(self._live.credentials.backend_tls)
         replica = self._join(
-            backend, Entry(backend.name, BackendSettings.model_construct(url=backend.url)), None
+            backend, BackendEntry(backend.name, BackendSettings.model_construct(url=backend.url)), None
         )
         replica.is_claimed, replica.inherited = False, supervision
 
@@ -164,7 +162,7 @@ class Replicas:
             if replica.awaits_claim:
                 replica.dismiss(self._live.settings.routing.drain_timeout)
 
-    def _join(self, backend: ManagedBackend, entry: Entry, index: int | None) -> Replica:
+    def _join(self, backend: ManagedBackend, entry: BackendEntry, index: int | None) -> Replica:
         incidents, log = self._incidents.track(backend), self._logs.log.bind(backend=entry.name)
         output = EngineOutput(backend, incidents.saw_line)
         is_child = bool(entry.engine.command)
@@ -214,7 +212,7 @@ class Replicas:
         """Applies what can change under a running engine."""
         settings, credentials = self._live.settings, self._live.credentials
         shared_key = settings.health.api_key.get_secret_value() if settings.health.api_key else None
-        replica.entry = Entry(replica.entry.name, engine)
+        replica.entry = BackendEntry(replica.entry.name, engine)
         replica.given_key = credentials.key_of(engine) or shared_key
         if replica.given_key:
             self._logs.keep_secret(replica.given_key)

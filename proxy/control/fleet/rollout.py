@@ -15,7 +15,7 @@ from proxy.control.fleet.replicas import Replica, Replicas
 from proxy.control.supervise.supervisor import Supervisor
 from proxy.link.backend import Change, Drain
 from proxy.policy.evidence import NEVER
-from proxy.policy.reconcile import Entry
+from proxy.policy.reconcile import BackendEntry
 from proxy.policy.restart import Fallbacks
 from proxy.policy.state import State
 
@@ -24,7 +24,7 @@ from proxy.policy.state import State
 class Served:
     """How a child was run when it last served."""
 
-    entry: Entry
+    entry: BackendEntry
     key: str | None
     fallbacks: Fallbacks
 
@@ -36,9 +36,9 @@ class Rollout:
         self._replicas = replicas
         self._restarts = restarts
         self._reconcile = reconcile
-        self._planned: dict[Replica, Entry] = {}  # What that restart has yet to apply.
+        self._planned: dict[Replica, BackendEntry] = {}  # What that restart has yet to apply.
         # Each try takes a working engine down, so a renewed certificate must not bring on another.
-        self._given_up: list[Entry] = []
+        self._given_up: list[BackendEntry] = []
         # For each successor, what to go back to if it never serves.
         self._last_served: WeakKeyDictionary[Replica, Served] = WeakKeyDictionary()
         self._order = RestartOrder()
@@ -69,7 +69,7 @@ class Rollout:
 
         child.backend.subscribe(on_change)
 
-    def review(self, outdated: dict[Replica, Entry]) -> None:
+    def review(self, outdated: dict[Replica, BackendEntry]) -> None:
         """Given every child whose settings differ from those in force."""
         order, self._order = self._order, RestartOrder()
         self._given_up += [
@@ -101,12 +101,12 @@ class Rollout:
         # Its key file may no longer be among those that are read.
         key = SecretStr(last.key) if last.key else None
         engine = last.entry.engine.model_copy(update={"api_key": key, "api_key_file": None})
-        restored = self._replace(child, Entry((child if is_name_taken else last).entry.name, engine))
+        restored = self._replace(child, BackendEntry((child if is_name_taken else last).entry.name, engine))
         _supervisor(restored).carry_on_from(last.fallbacks)
         self._reconcile()
         return restored
 
-    def _replace(self, child: Replica, entry: Entry) -> Replica:
+    def _replace(self, child: Replica, entry: BackendEntry) -> Replica:
         """Stops its engine at once. The successor starts when that is gone."""
         backend = child.backend
         if entry.name != child.entry.name and entry.engine.command != child.entry.engine.command:

@@ -18,7 +18,7 @@ from proxy.control.kube.pods import EnginePod, UnfitPodError, read_pod
 from proxy.link.backend import Drain
 from proxy.link.directory import Directory
 from proxy.link.fleet import Fleet
-from proxy.policy.reconcile import Entry
+from proxy.policy.reconcile import BackendEntry
 from proxy.policy.state import DOWN, State
 from proxy.runtime.isolation import keep_running
 from proxy.runtime.notifier import Notifier
@@ -112,7 +112,7 @@ class Discovery:
         engine = settings.kubernetes.backend_at(pod.url)
         engine = engine.model_copy(update={"models": engine.models or self._models_of_siblings(pod)})
         replica = self._replicas.add(
-            Entry(pod.name, engine),
+            BackendEntry(pod.name, engine),
             identity=f"{pod.name}/{pod.uid}",
             command=pod.command,
             reason="no answer yet" if pod.url else "its pod has no address yet",

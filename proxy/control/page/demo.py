@@ -41,7 +41,7 @@ class Demo:
         if transport := request.transport:
             browser = transport.get_extra_info("socket").fileno()
             token = {name: request.headers[name] for name in ["Authorization"] if name in request.headers}
-            self._start_client(demo_client.Order(browser, _ANSWER_HEADERS, *self._urls, token))
+            self._start_client(demo_client.Job(browser, _ANSWER_HEADERS, *self._urls, token))
             transport.abort()
         return web.Response()  # It goes nowhere.
 
@@ -68,13 +68,11 @@ class Demo:
             raise RefusalError(Code.CONFLICT, f"{name} is down already.") from None
         return web.json_response({"detail": f"{name} is broken."})
 
-    def _start_client(self, order: demo_client.Order) -> None:
+    def _start_client(self, job: demo_client.Job) -> None:
         argv = [sys.executable, "-P", "-m", demo_client.__name__]
         # In a session of its own, so that Ctrl-C lets it hear the end of its answer.
-        client = subprocess.Popen(
-            argv, stdin=subprocess.PIPE, pass_fds=[order.browser], start_new_session=True
-        )
+        client = subprocess.Popen(argv, stdin=subprocess.PIPE, pass_fds=[job.browser], start_new_session=True)
         self._clients.append(client)
         assert client.stdin is not None
         with client.stdin as pipe:
-            pipe.write(msgspec.json.encode(order))
+            pipe.write(msgspec.json.encode(job))

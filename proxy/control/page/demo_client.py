@@ -26,7 +26,7 @@ TIMEOUT = 600
 LOOKUP_WAIT = 0.25  # While control is being replaced, the text goes on without its word.
 
 
-class Order(msgspec.Struct):
+class Job(msgspec.Struct):
     """It comes on standard input, since it may hold the admin token."""
 
     browser: int  # The descriptor of its connection.
@@ -36,26 +36,26 @@ class Order(msgspec.Struct):
     admin_headers: dict[str, str]
 
 
-async def answer(order: Order) -> None:
+async def answer(job: Job) -> None:
     """Events of `text` with the engine that wrote it, then one of `end` or `error`."""
     loop = asyncio.get_running_loop()
-    head = "".join(f"{name}: {value}\r\n" for name, value in order.answer_headers.items())
-    with socket.socket(fileno=order.browser) as browser, suppress(OSError):  # A timeout is one too.
+    head = "".join(f"{name}: {value}\r\n" for name, value in job.answer_headers.items())
+    with socket.socket(fileno=job.browser) as browser, suppress(OSError):  # A timeout is one too.
         browser.setblocking(False)
-        async with asyncio.timeout(TIMEOUT), aclosing(_events(order)) as events:
+        async with asyncio.timeout(TIMEOUT), aclosing(_events(job)) as events:
             await loop.sock_sendall(browser, f"HTTP/1.1 200 OK\r\nConnection: close\r\n{head}\r\n".encode())
             async for kind, data in events:
                 event = b"event: %s\ndata: %s\n\n" % (kind, msgspec.json.encode(data))
                 await loop.sock_sendall(browser, event)
 
 
-async def _events(order: Order) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
+async def _events(job: Job) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
     failure, heard_at = "The stream was cut.", monotonic()
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as http,
-            http.post(f"{order.url}/v1/chat/completions", json=QUESTION | {"stream": True}) as stream,
-            aclosing(_Writer(http, order, stream.headers.get("x-request-id", ""))) as writer,
+            http.post(f"{job.url}/v1/chat/completions", json=QUESTION | {"stream": True}) as stream,
+            aclosing(_Writer(http, job, stream.headers.get("x-request-id", ""))) as writer,
         ):
             async for chunk in _chunks(stream):
                 if chunk is None:
@@ -85,9 +85,9 @@ async def _chunks(stream: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any
 class _Writer:
     """Asks control which engine is writing. The stream itself shows no trace of a resume."""
 
-    def __init__(self, http: aiohttp.ClientSession, order: Order, request_id: str) -> None:
-        self._http, self._headers = http, order.admin_headers
-        self._url = f"{order.admin_url}/page/demo/requests/{request_id}"
+    def __init__(self, http: aiohttp.ClientSession, job: Job, request_id: str) -> None:
+        self._http, self._headers = http, job.admin_headers
+        self._url = f"{job.admin_url}/page/demo/requests/{request_id}"
         self._latest: dict[str, Any] = {"backend": None, "attempt": None}
         self._lookup: asyncio.Task[None] | None = None
 
@@ -108,4 +108,4 @@ class _Writer:
 
 
 if __name__ == "__main__":
-    asyncio.run(answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Order)))
+    asyncio.run(answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Job)))

@@ -15,7 +15,7 @@ from proxy.control.admin.advice import reason_for
 from proxy.control.admin.replies import Code, RefusalError, reply
 from proxy.control.page.demo import Demo
 from proxy.control.page.timeline import Period, Timeline
-from proxy.control.page.traffic import STEP, SavedTraffic, Traffic
+from proxy.control.page.traffic import STEP, RecentTraffic, SavedTraffic
 from proxy.link.counters import LATENCY_BUCKETS
 from proxy.link.fleet import Fleet
 from proxy.runtime.descriptor_store import DescriptorStore
@@ -44,7 +44,7 @@ class StatusPage:
         redact: Callable[[str], str],
     ) -> None:
         self._store = store
-        self._traffic = Traffic(totals, WINDOW, time.time)
+        self._traffic = RecentTraffic(totals, WINDOW, time.time)
         self._timeline = Timeline(fleet, WINDOW, time.time, lambda backend: redact(reason_for(backend)))
         self._files, self._demo_files = files
         self._demo: Demo | None = None

@@ -16,7 +16,7 @@ _Tally = Counter[str | float]
 SavedTraffic = tuple[dict[str | float, int], list[tuple[int, dict[str | float, int]]]]  # Totals, and steps.
 
 
-class Traffic:
+class RecentTraffic:
     def __init__(self, source: Totals, window: float, clock: Callable[[], float]) -> None:
         self._source = source
         self._clock = clock

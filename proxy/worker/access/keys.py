@@ -7,8 +7,8 @@ from multidict import CIMultiDictProxy
 from proxy.apis.errors import Code, ProxyError
 from proxy.config import Live
 from proxy.config.credentials import Client, digest
+from proxy.link.cells import REQUESTS
 from proxy.link.table import Table
-from proxy.worker.shared.cells import REQUESTS
 from proxy.worker.shared.count import SharedCount
 
 CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key"})

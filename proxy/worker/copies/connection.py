@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Callable
 
+from proxy.link.cells import WORKER
 from proxy.link.channel import Channel, Handlers, Message, seal
 from proxy.link.messages import Answer, ToPeers, Topic
 from proxy.link.packets import Packet
 from proxy.link.questions import Questions
-from proxy.link.table import WORKER, Table
+from proxy.link.table import Table
 from proxy.runtime.isolation import notify
 from proxy.runtime.notifier import Notifier
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from proxy.apis.errors import ProxyError
 from proxy.link.messages import Quarantined, QuarantineList, Refused
-from proxy.link.quarantine import Entry, Quarantine
+from proxy.link.quarantine import Quarantine, QuarantineEntry
 from proxy.worker.copies.connection import ControlConnection
 
 
@@ -12,16 +12,18 @@ class QuarantineCopy(Quarantine):
     def __init__(self, control: ControlConnection) -> None:
         super().__init__()
         self._control = control
-        self._unconfirmed: dict[str, Entry] = {}  # They were added here, and control has yet to list them.
+        self._unconfirmed: dict[
+            str, QuarantineEntry
+        ] = {}  # They were added here, and control has yet to list them.
         control.on(QuarantineList, self._on_list)
         control.on_new_control(self._repeat)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: QuarantineEntry) -> None:
         super().add(replace(entry, body=None))
         self._unconfirmed[entry.fingerprint] = entry
         self._control.send(Quarantined(entry))
 
-    def refuse(self, entry: Entry) -> ProxyError:
+    def refuse(self, entry: QuarantineEntry) -> ProxyError:
         self._control.send(Refused(entry.fingerprint))
         return entry.refusal()
 

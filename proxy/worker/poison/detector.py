@@ -10,7 +10,7 @@ from proxy.config import Live
 from proxy.diagnose.diagnosis import Scope
 from proxy.link.backend import VERDICT_WAIT, Backend, Change
 from proxy.link.fleet import Fleet
-from proxy.link.quarantine import Entry
+from proxy.link.quarantine import QuarantineEntry
 from proxy.policy import poison
 from proxy.policy.poison import LIFETIME, LIVES, LOG_LAG, Verdict, may_be_chance
 from proxy.policy.state import State
@@ -113,7 +113,7 @@ class PoisonDetector:
         named = name, suspect.route, suspect.request_id, cause or "unknown", incident
         since, body = time.time(), request.message.body if settings.keep_requests else None
         commands = frozenset(death.command for death in deaths)
-        entry = Entry(*named, since, since + settings.quarantine_for, commands, body=body)
+        entry = QuarantineEntry(*named, since, since + settings.quarantine_for, commands, body=body)
         if settings.enabled:
             self._quarantine.add(entry)
         self._suspects.convict(suspect, deaths)

@@ -1,4 +1,4 @@
-"""The other workers, and whether this one has heard all that they have said of suspects.
+"""Tells the other workers of suspects, and knows whether this one has heard all that they have said.
 
 News goes through control and takes a moment. The table shows at once that some is on its way.
 """
@@ -12,27 +12,21 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from proxy.link.table import HEARTBEAT, WORKER, Table
-from proxy.worker.copies.connection import ControlConnection
+from proxy.link.cells import DECIDING_SINCE, HEARTBEAT, TOLD_AT, UNANSWERED, WORKER
 from proxy.worker.poison.news import AllTold, News
 from proxy.worker.request import ClientRequest
+from proxy.worker.shared.peers import OUT_OF_TOUCH_AFTER, Peers
 
 Kind = TypeVar("Kind", bound=News)
 
-# The cells of a worker.
-TOLD_AT = 48
-DECIDING_SINCE = 49
-UNANSWERED = range(50, 56)  # The fingerprints of the last requests in question that have ended in an error.
-
 PATIENCE = 1.0  # News that takes longer is held up in control, and nobody waits for it.
-FROZEN_AFTER = 2.0
 LOOK_EVERY = 0.005
 
 
 class NewsExchange:
-    def __init__(self, table: Table, control: ControlConnection) -> None:
-        self.own_number = int(table.own[WORKER])
-        self._table, self._control = table, control
+    def __init__(self, peers: Peers) -> None:
+        self.own_number = peers.number
+        self._peers, self._table = peers, peers.table
         self._heard: dict[int, float] = {}  # By worker: when it told the last news that has come.
         self._behind_since: dict[int, float] = {}
         self._unanswered = cycle(UNANSWERED)
@@ -40,7 +34,7 @@ class NewsExchange:
 
     @property
     def has_peers(self) -> bool:
-        return self._control.has_peers
+        return self._peers.exist
 
     @property
     def has_recent_news(self) -> bool:
@@ -55,23 +49,23 @@ class NewsExchange:
             self._behind_since.pop(news.worker, None)
             handler(news)
 
-        self._control.on(kind, hear)
+        self._peers.on(kind, hear)
 
     def on_new_control(self, listener: Callable[[], None]) -> None:
-        self._control.on_new_control(listener)
+        self._peers.on_new_control(listener)
 
     def tell(self, news: News) -> None:
         if self.has_peers:
             now = self._table.own[TOLD_AT] = monotonic()
-            self._control.tell_peers(replace(news, worker=self.own_number, told_at=now))
+            self._peers.tell(replace(news, worker=self.own_number, told_at=now))
 
     def is_in_touch(self, worker: int) -> bool:
         """False if it has ended or is frozen, or if its news does not arrive."""
-        return any(row[WORKER] == worker and self._is_in_touch(row) for row in self._rows())
+        return any(row[WORKER] == worker and self._is_in_touch(row) for row in self._peers.rows())
 
     def stands_for(self, worker: int) -> bool:
         """Whether this worker is that one, or is the oldest and that one has ended."""
-        living = [number for number in self._table.each(WORKER) if number]
+        living = self._peers.living()
         return self.own_number == (worker if worker in living else min(living))
 
     @contextmanager
@@ -81,7 +75,7 @@ class NewsExchange:
         now = self._table.own[DECIDING_SINCE] = monotonic()
         try:
             yield not any(
-                now - row[DECIDING_SINCE] < PATIENCE or self._is_awaited(row) for row in self._rows()
+                now - row[DECIDING_SINCE] < PATIENCE or self._is_awaited(row) for row in self._peers.rows()
             )
         finally:
             self._table.own[DECIDING_SINCE] = 0
@@ -98,12 +92,8 @@ class NewsExchange:
             return self._is_awaited(row) and any(ended) and _as_cell(request.fingerprint) in ended
 
         deadline = monotonic() + PATIENCE
-        while any(map(is_due, self._rows())) and monotonic() < deadline:  # noqa: ASYNC110 - shared memory.
+        while any(map(is_due, self._peers.rows())) and monotonic() < deadline:  # noqa: ASYNC110 - shared memory.
             await asyncio.sleep(LOOK_EVERY)
-
-    def _rows(self) -> "list[memoryview[float]]":
-        numbers = enumerate(self._table.each(WORKER), 1)
-        return [self._table.row(row) for row, number in numbers if number not in (0, self.own_number)]
 
     def _is_awaited(self, row: "memoryview[float]") -> bool:
         return row[TOLD_AT] > self._heard.get(int(row[WORKER]), 0) and self._is_in_touch(row)
@@ -112,11 +102,11 @@ class NewsExchange:
         worker, told_at, now = int(row[WORKER]), row[TOLD_AT], monotonic()
         is_behind = told_at > self._heard.get(worker, 0)
         is_late = is_behind and now - self._behind_since.setdefault(worker, told_at) > PATIENCE
-        return not is_late and now - row[HEARTBEAT] < FROZEN_AFTER
+        return not is_late and now - row[HEARTBEAT] < OUT_OF_TOUCH_AFTER
 
     def _forget_the_ended(self) -> None:
         for known in (self._heard, self._behind_since):
-            for worker in known.keys() - set(self._table.each(WORKER)):
+            for worker in known.keys() - self._peers.living():
                 del known[worker]
 
 

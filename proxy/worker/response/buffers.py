@@ -9,8 +9,8 @@ from functools import partial
 from time import monotonic
 
 from proxy.config import Live
-from proxy.link.table import MAX_ROWS, WORKER
-from proxy.worker.shared.cells import ANSWER_BYTES, BEHIND_BYTES, BEHIND_SINCE
+from proxy.link.cells import ANSWER_BYTES, BEHIND_BYTES, BEHIND_SINCE, WORKER
+from proxy.link.table import MAX_ROWS
 from proxy.worker.shared.peers import Peers, Poll
 
 SMALL_ANSWER = 256 * 1024  # Passing it on would save nothing: one read from an engine can be as large.

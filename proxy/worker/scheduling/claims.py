@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from proxy.link.backend import Backend
-from proxy.worker.shared.cells import ARRIVED_AT, CLIENT, TURN_AT, WAITING
+from proxy.link.cells import ARRIVED_AT, CLIENT, TURN_AT, WAITING
 from proxy.worker.shared.peers import Peers
 
 RESCUES_TURN = -1.0

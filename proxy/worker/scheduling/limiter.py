@@ -8,12 +8,12 @@ from msgspec import Struct
 from structlog.typing import FilteringBoundLogger
 
 from proxy.link.backend import Backend, Change
+from proxy.link.cells import REQUESTS
 from proxy.link.per_backend import PerBackend
 from proxy.policy.evidence import Canary
 from proxy.policy.poison import LOG_LAG
 from proxy.policy.state import UP, State
 from proxy.worker.copies.fleet import FleetCopy
-from proxy.worker.shared.cells import REQUESTS
 from proxy.worker.shared.peers import Peers
 
 RAISE_EVERY = 2.0

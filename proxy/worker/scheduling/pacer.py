@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from proxy.link.cells import RESCUES
 from proxy.runtime.notifier import Notifier
-from proxy.worker.shared.cells import RESCUES
 from proxy.worker.shared.peers import Peers
 
 # A permit comes back at the request's first output. A whole answer shows none, so it gets a short turn.

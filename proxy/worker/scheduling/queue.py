@@ -17,11 +17,10 @@ from msgspec import Struct
 from proxy.apis.errors import Code, ProxyError
 from proxy.config import Live
 from proxy.link.backend import Backend
+from proxy.link.cells import LONGEST_LINE, LONGEST_LINES_CLIENT, QUEUED, WORKER
 from proxy.link.pool import Pool
-from proxy.link.table import WORKER
 from proxy.worker.call import Call
 from proxy.worker.scheduling.claims import RESCUES_TURN, Claims, Turn
-from proxy.worker.shared.cells import LONGEST_LINE, LONGEST_LINES_CLIENT, QUEUED
 from proxy.worker.shared.peers import Peers, Poll
 
 _RESCUED = ""  # The line of requests that were admitted once, and lost their engine. It goes first.

@@ -9,6 +9,7 @@ from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import FailureKind
 from proxy.config import Live
 from proxy.link.backend import Backend
+from proxy.link.cells import HELD
 from proxy.link.per_backend import PerBackend
 from proxy.policy.admission import queue_timeout, room_to_leave
 from proxy.policy.health import is_stalled
@@ -24,7 +25,6 @@ from proxy.worker.scheduling.outliers import OutlierDetector
 from proxy.worker.scheduling.pacer import Pacer, RescuePermit
 from proxy.worker.scheduling.placements import Placements
 from proxy.worker.scheduling.queue import Queue
-from proxy.worker.shared.cells import HELD
 from proxy.worker.shared.peers import Peers
 
 PAUSE_AFTER_REFUSAL = 0.05

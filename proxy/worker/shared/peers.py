@@ -4,12 +4,15 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
+from proxy.link.cells import HEARTBEAT, WORKER
 from proxy.link.member import BEAT_EVERY
-from proxy.link.table import HEARTBEAT, WORKER, Table
+from proxy.link.table import Table
 from proxy.worker.copies.connection import ControlConnection
 from proxy.worker.shared.count import SharedCount
 
-FROZEN_AFTER = 3 * BEAT_EVERY  # Nobody waits for such a worker. The top process is slower to end it.
+# A worker whose heartbeat has stopped is passed over long before the top process ends it as frozen.
+PASSED_OVER_AFTER = 3 * BEAT_EVERY  # Nobody leaves room to it, or waits for it to free some.
+OUT_OF_TOUCH_AFTER = 4 * BEAT_EVERY  # Nobody waits for its news of suspects.
 # No message says that a count has fallen, since control may be away and a killed worker sends none.
 LOOK_EVERY = 0.002
 LOOK_ALONE_EVERY = 0.25  # An upgrade may bring others.
@@ -18,7 +21,7 @@ LOOK_ALONE_EVERY = 0.25  # An upgrade may bring others.
 class Peers:
     def __init__(self, table: Table, control: ControlConnection) -> None:
         self.table = table
-        self.tell, self.on = control.tell_peers, control.on
+        self.tell, self.on, self.on_new_control = control.tell_peers, control.on, control.on_new_control
         self._control = control
 
     @property
@@ -39,15 +42,24 @@ class Peers:
     def count(self, cell: int, column: int = 0) -> SharedCount:
         return SharedCount(self.table, cell, column)
 
+    def living(self) -> set[int]:
+        """The numbers of all workers that have not ended, this one's too."""
+        return {int(number) for number in self.table.each(WORKER) if number}
+
+    def rows(self) -> "list[memoryview[float]]":
+        """Those of the other workers, frozen or not."""
+        own, numbers = self.number, enumerate(self.table.each(WORKER), 1)
+        return [self.table.row(row) for row, number in numbers if number not in (0, own)]
+
     def awake(self, column: int = 0) -> "list[memoryview[float]]":
         """That column of this worker, and of each other that is not frozen."""
-        table, own, since = self.table, self.table.own[WORKER], monotonic() - FROZEN_AFTER
+        table, own, since = self.table, self.table.own[WORKER], monotonic() - PASSED_OVER_AFTER
         rows = zip(table.each(WORKER), table.each(HEARTBEAT), table.columns(column), strict=False)
         return [cells for worker, beat, cells in rows if worker == own or (worker and beat > since)]
 
     def frozen_part(self, cell: int) -> int:
-        """Of a count of the processes."""
-        own, since = self.table.own[WORKER], monotonic() - FROZEN_AFTER
+        """What the workers that are not `awake` add to this cell's total."""
+        own, since = self.table.own[WORKER], monotonic() - PASSED_OVER_AFTER
         rows = self.table.columns(0)
         return int(sum(row[cell] for row in rows if row[WORKER] != own and row[HEARTBEAT] <= since))
 

@@ -73,7 +73,7 @@ export function notices() {
     reload?.needs_restart.length > 0 &&
       warn(
         "stale",
-        `These settings change only when Lifeline itself restarts: ${reload.needs_restart.join(", ")}.`,
+        `These settings wait for an upgrade or a restart of Lifeline: ${reload.needs_restart.join(", ")}.`,
       ),
     reload?.warnings.map((warning, index) => warn(`reload-${index}`, `${warning}.`)),
     reload?.outdated.length > 0 &&

@@ -1,6 +1,7 @@
 """Evens out the workers' connections: one that has clearly more than another lets that one accept first."""
 
-from proxy.link.table import LOAD, LOOKED_AT, Table
+from proxy.link.cells import CONNECTIONS, LOOKED_AT
+from proxy.link.table import Table
 from proxy.runtime.descriptors import Descriptors
 
 # Clearly more is this many, and this share. With no margin, workers would take a burst one at a time.
@@ -10,7 +11,7 @@ PASS_OVER_FOR = 0.1  # Or until it looks again, which it need not while the othe
 FEW = 8  # At once, past such a worker. It may be back in a moment, and its share of a burst should be left.
 
 
-class Turns:
+class AcceptTurns:
     def __init__(self, table: Table, descriptors: Descriptors) -> None:
         self._table = table
         self._descriptors = descriptors
@@ -19,7 +20,7 @@ class Turns:
     def publish(self) -> None:
         connections = self._descriptors.connections
         is_accepting = connections.may_be_reused and self._descriptors.spare > 0
-        self._table.own[LOAD] = len(connections.open) + 1 if is_accepting else 0
+        self._table.own[CONNECTIONS] = len(connections.open) + 1 if is_accepting else 0
 
     def note_look(self, now: float) -> None:
         self._table.own[LOOKED_AT] = now
@@ -35,8 +36,8 @@ class Turns:
 
     def _is_ahead(self, since: float) -> bool:
         """Of any worker that has looked since then."""
-        table, own = self._table, self._table.own[LOAD]
-        for load, looked_at in zip(table.each(LOAD), table.each(LOOKED_AT), strict=False):
+        table, own = self._table, self._table.own[CONNECTIONS]
+        for load, looked_at in zip(table.each(CONNECTIONS), table.each(LOOKED_AT), strict=False):
             if load and looked_at >= since and (not own or own > load + MARGIN + load * MARGIN_SHARE):
                 return True
         return False

@@ -1,4 +1,4 @@
-"""What control has, and each worker has a copy of."""
+"""What control keeps, and `publisher.py` gives each worker a copy of."""
 
 from proxy.engine.client import EngineClient
 from proxy.link.directory import Directory
@@ -6,7 +6,7 @@ from proxy.link.fleet import Fleet
 from proxy.link.quarantine import Quarantine
 
 
-class Link:
+class Published:
     def __init__(self, fleet: Fleet, client: EngineClient) -> None:
         self.fleet = fleet
         self.directory = Directory(fleet, client)
