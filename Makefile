@@ -55,7 +55,7 @@ check-wheel: $(VENV)/.dev
 	$(BIN)/python -m build --quiet --outdir "$$scratch" . && \
 	$(BIN)/python -m venv "$$scratch/venv" && \
 	"$$scratch/venv/bin/pip" install -q -c constraints.txt "$$scratch"/*.whl && \
-	cd "$$scratch" && mkdir next && tar -xf *.tar.gz -C next --strip-components 1 && \
+	cd "$$scratch" && mkdir next && tar -xf *.tar.gz -C next --strip-components 1 --exclude PKG-INFO && \
 	sed -i 's/^__version__ = .*/__version__ = "999"/' next/proxy/__init__.py && \
 	"$(abspath $(BIN))/python" -m build --quiet --wheel next && \
 	venv/bin/python -I "$(CURDIR)/tests/cli/installed.py" next/dist/*.whl

@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 import proxy as package
+from tests.access.test_tls import Authority
 from tests.admin.client import Operator
 from tests.harness.forks import through_stand_in
 from tests.harness.processes import LIFELINE, SIMULATE, Proxy
@@ -146,8 +147,9 @@ async def test_the_old_version_goes_on_if_the_new_one_does_not_start(installed):
 async def test_an_upgrade_neither_moves_a_port_nor_drops_the_keys(installed):
     proxy = await installed.start(access={"keys": [{"key": "client-key"}]})
     settings = yaml.safe_load(proxy.settings_path.read_text())
+    tls = {name: str(path) for name, path in Authority(installed.stage.directory).issue("localhost").items()}
     for edit, reason in (
-        ({"admin_host": "127.0.0.2"}, "admin_host: the addresses change only at a restart"),
+        ({"admin_host": "127.0.0.2", "tls": tls}, "admin_host, tls: the ports change only at a restart"),
         ({"access": None}, "access.keys is gone"),
     ):
         proxy.settings_path.write_text(yaml.safe_dump(settings | edit))
