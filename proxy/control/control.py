@@ -165,7 +165,10 @@ class Control:
     async def add_first_backends(self) -> None:
         """Before any request is served. It starts no engine. Raises ConfigError or StartupError."""
         self.handover.restore()
-        await self._reconciler.resolve_names()
+        if self._member.root.is_first:
+            await self._reconciler.resolve_names()
+        else:  # The last addresses will do, and a slow resolver must not hold up a takeover.
+            self._reconciler.reconcile()
         await self._decisions.restore()
         self.fleet.subscribe_to_notices(partial(log_notice, self._log))
         if self._sidecar:
