@@ -15,6 +15,7 @@ from proxy.config.access import CertificateSettings, KeySettings
 from proxy.config.backends import BackendSettings
 from proxy.config.problems import ConfigError
 from proxy.config.settings import Settings
+from proxy.memory_file import create_memory_file
 
 MAX_KEY_FILE = 1024 * 1024
 _SIDES = {
@@ -220,7 +221,7 @@ def _context(side: CertificateSettings, section: str, pems: Mapping[Path, bytes]
 
     def in_memory(path: Path) -> str:
         """OpenSSL takes a key only by the name of a file."""
-        file = files.enter_context(os.fdopen(os.memfd_create("pem"), "wb", buffering=0))
+        file = files.enter_context(os.fdopen(create_memory_file("pem"), "wb", buffering=0))
         file.write(pems[path])
         return f"/proc/self/fd/{file.fileno()}"
 

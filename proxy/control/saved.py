@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
+from proxy.memory_file import create_memory_file
 from proxy.runtime.descriptor_store import DescriptorStore
 
 Value = TypeVar("Value")
@@ -19,7 +20,7 @@ def save(store: DescriptorStore, name: str, value: object) -> None:
 
     Out of descriptors it saves nothing, which must not keep control from its work.
     """
-    with suppress(OSError), os.fdopen(os.memfd_create(name), "wb") as file:
+    with suppress(OSError), os.fdopen(create_memory_file(name), "wb") as file:
         file.write(msgspec.msgpack.encode(value))
         file.flush()
         store.keep(name, file.fileno())

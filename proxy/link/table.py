@@ -9,6 +9,8 @@ import mmap
 import os
 from collections.abc import Iterator
 
+from proxy.memory_file import create_memory_file
+
 # Two releases share the table during an upgrade. A new cell needs no new version, and a moved one does.
 VERSION = 1
 MAX_ROWS, MAX_COLUMNS, COLUMN = 128, 16384, 16  # A column has the cells of one backend, or of one key.
@@ -29,7 +31,7 @@ class Table:
     @staticmethod
     def create() -> int:
         """Only the pages that are used take memory."""
-        descriptor = os.memfd_create("lifeline-table")
+        descriptor = create_memory_file("lifeline-table")
         os.ftruncate(descriptor, MAX_ROWS * _ROW_BYTES)
         return descriptor
 

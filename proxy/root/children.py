@@ -14,6 +14,7 @@ from proxy.link import packets
 from proxy.link.packets import Packet
 from proxy.link.root import ProcessOrder
 from proxy.link.table import MAX_ROWS, VERSION, Table
+from proxy.memory_file import create_memory_file
 
 CHANNEL_VARIABLE = "LIFELINE_ROOT_CHANNEL"  # It tells a launcher that it has a top process already.
 _FOR_WORKERS = ("table", "api-")
@@ -91,7 +92,7 @@ class Children:
 
     def start_launcher(self, generation: Generation, argv: list[str]) -> None:
         """From the code that is now installed. Raises OSError."""
-        generation.errors = os.memfd_create("errors")
+        generation.errors = create_memory_file("errors")
         ours, theirs = packets.pair()
         with ours, theirs:
             env = os.environ | {CHANNEL_VARIABLE: str(theirs.fileno())}

@@ -15,6 +15,7 @@ from proxy.runtime.transfer import RECEIVE_END, SEND_END
 
 BACKLOG = 4096
 MAX_UNSENT = 128 * 1024
+_TCP_NOTSENT_LOWAT = 25  # Conda's builds of Python lack the name.
 _ADDRESSES = ("host", "port", "admin_host", "admin_port")
 
 
@@ -58,7 +59,7 @@ def _open(root: Root, name: str, host: str, port: int) -> int:
                 listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 # The kernel would otherwise keep megabytes for each slow reader.
                 with suppress(OSError):
-                    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT)
+                    listening.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, MAX_UNSENT)
                 root.keep(f"{name}-{number}", listening.fileno())
             return int(sockets[0].getsockname()[1])
     except OSError as error:
