@@ -277,7 +277,9 @@ async def test_an_engine_inherits_no_descriptor_and_no_signal_setting():
     try:
         await process.wait()
         status = dict(line.split(":", 1) for line in lines)
-        assert int(status["SigBlk"], 16) == int(status["SigIgn"], 16) == 0
+        # libc keeps two signals for itself, and its posix_spawn leaves them ignored.
+        settable = sum(1 << number - 1 for number in signal.valid_signals())
+        assert int(status["SigBlk"], 16) == int(status["SigIgn"], 16) & settable == 0
         engine = psutil.Process(sleeper.pid)
         await eventually(lambda: engine.num_fds() == 3)
         assert name not in descriptors_of(engine.ppid())
