@@ -6,12 +6,22 @@ RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
 
 @dataclass(frozen=True, slots=True)
+class ReasoningTags:
+    """What a model writes around its reasoning."""
+
+    start: str
+    end: str
+    end_id: int
+
+
+@dataclass(frozen=True, slots=True)
 class Features:
     strict: bool = False  # It refuses fields that it does not know, as releases before 0.6.4 do.
     counts: bool = False  # `continuous_usage_stats`
     returns_ids: bool = False  # `return_token_ids`
     chat_takes_ids: bool = False  # `kv_transfer_params.prompt_token_ids`
     reasons: bool = False  # It is known to have a reasoning parser.
+    reasoning_tags: ReasoningTags | None = None
     fingerprint: str | None = None
     context: int | None = None
     # The server's own limits on an answer, each of which would start over at a cut.
