@@ -9,7 +9,8 @@ from proxy.apis import sse
 from proxy.apis.choices import CHOICES
 from proxy.apis.failures import EngineError, Failure, FailureKind, parse_object
 from proxy.apis.features import RUNNING_USAGE, Features
-from proxy.engine.client import UNAUTHORIZED, Reply
+from proxy.engine.client import UNAUTHORIZED, NoReplyError, Reply
+from proxy.engine.reasoning_tags import TAG_PROBE, find_tags
 
 Question = Callable[[str, dict[str, Any] | None], Awaitable[Reply]]
 
@@ -64,6 +65,8 @@ async def discover(ask: Question, on_lenient: Callable[[], None]) -> Features:
         returns_ids=returns_ids or bool(chatted.get("prompt_token_ids")),
         chat_takes_ids=chatted.get("prompt_token_ids") == prompt,
         reasons=b'"reasoning' in chat_reply.body,
+        # Whatever `reasons` says: one token may be the start tag, which a parser does not show.
+        reasoning_tags=find_tags(await _tokenize(ask, model, TAG_PROBE)),
         fingerprint=fingerprint[1].decode() if fingerprint else None,
     )
 
@@ -88,6 +91,18 @@ def base_model(reply: Reply) -> tuple[str | None, int | None]:
 
 def _chat(model: str | None, question: str) -> dict[str, Any]:
     return {"model": model, "messages": [{"role": "user", "content": question}]}
+
+
+async def _tokenize(ask: Question, model: str | None, text: str) -> list[int]:
+    """Nothing if the engine, or something in front of it, does not serve /tokenize."""
+    try:
+        reply = await ask("/tokenize", {"model": model, "prompt": text, "add_special_tokens": False})
+    except NoReplyError:
+        return []
+    match parse_object(reply.body):
+        case {"tokens": list(ids)} if all(isinstance(token, int) for token in ids):
+            return ids
+    return []
 
 
 async def _limit_for(ask: Question, path: str, body: dict[str, Any]) -> int | None:
