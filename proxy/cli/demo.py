@@ -1,7 +1,9 @@
 """`lifeline demo`: two supervised simulated engines, and instructions for breaking them."""
 
+import shutil
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import typer
 
@@ -44,7 +46,7 @@ _DEFAULTS = {
     "restart": {"max_backoff": 1, "stop_timeout": 1},
     "retry": {"max_attempts": 100},
 }
-_ENGINE = [sys.executable, "-P", "-m", "proxy.sim", "--port", "{port}", "--token-delay", "0.05", "--ascii"]
+_SIMULATOR = ["-P", "-m", "proxy.sim", "--port", "{port}", "--token-delay", "0.05", "--ascii"]
 
 
 def demo_settings(engine_ports: list[int], flags: dict[str, object]) -> Settings:
@@ -52,12 +54,18 @@ def demo_settings(engine_ports: list[int], flags: dict[str, object]) -> Settings
         {
             "name": f"simulated-{index}",
             "url": f"{LOOPBACK}:{port}",
-            "command": _ENGINE,
+            "command": [_python(), *_SIMULATOR],
             "env": {"VLLM_API_KEY": ""},  # The printed request carries no key.
         }
         for index, port in enumerate(engine_ports)
     ]
     return load_settings(flags=flags | {"backends": backends}, defaults=_DEFAULTS)
+
+
+def _python() -> str:
+    """An install can change the name in `sys.executable`, and a new command would replace the engines."""
+    name = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    return shutil.which(name, path=Path(sys.executable).parent) or sys.executable
 
 
 def begin_demo(process: ControlProcess) -> None:

@@ -52,7 +52,9 @@ def upgrade(lifeline, wheel, url, admin_url):
     assert after["version"] == Path(wheel).name.split("-")[1] != before["version"]
     workers = {(each["version"], each["leaving"]) for each in after["processes"] if each["role"] == "worker"}
     assert workers == {(before["version"], True), (after["version"], False)}
-    assert [each["pid"] for each in after["backends"]] == [each["pid"] for each in before["backends"]]
+    # Asked again, since a restart would first have waited for the stream.
+    old, new = ([each["pid"] for each in shown["backends"]] for shown in (before, status()))
+    assert old == new, (old, new)
     chat(url).close()
 
 
@@ -76,6 +78,9 @@ def main(log):
         upgrade(lifeline, sys.argv[1], url, page)
         demo.terminate()
         assert demo.wait(DEADLINE) == 0
+    except BaseException:
+        print(log.read_text())
+        raise
     finally:
         demo.kill()
     print("The installed Lifeline answered, restarted a killed engine, was upgraded and stopped cleanly.")
