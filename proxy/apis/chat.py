@@ -14,6 +14,7 @@ from proxy.apis.events import REASONING, TEXT, Channel, Delta, Kind
 from proxy.apis.failures import MismatchError
 from proxy.apis.features import Features
 from proxy.apis.http import Request
+from proxy.apis.keep_alive import ChatKeepAlive
 from proxy.apis.nesting import UNREADABLE
 from proxy.apis.parsed_request import AddedFields, Delivered, Document, NewPrompt, Tokenize
 
@@ -131,6 +132,7 @@ class ChatRequest(ChoicesRequest):
 
 class Chat(ResumableChoices):
     path = "/v1/chat/completions"
+    keep_alive_type = ChatKeepAlive
     request_type = ChatRequest
 
     def _read_parts(self, choice: Document) -> dict[Channel, str]:

@@ -13,6 +13,7 @@ from proxy.apis.conversation import Conversation, Message
 from proxy.apis.events import Event, Usage
 from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
 from proxy.apis.features import Features
+from proxy.apis.keep_alive import KeepAlive
 from proxy.apis.parsed_request import AddedFields, Document, ParsedRequest
 
 ABORTED = Failure(FailureKind.ABORTED, "the engine aborted the request")
@@ -140,6 +141,7 @@ class ResumableCodec(Codec, ABC):
     has_end_event = True
     path: str
     request_type: type[ParsedRequest] = ParsedRequest
+    keep_alive_type: type[KeepAlive] = KeepAlive
 
     @abstractmethod
     def decode(self, document: Document) -> Event:

@@ -10,6 +10,7 @@ from proxy.apis.codec import LegContext
 from proxy.apis.events import TEXT, Channel, Delta
 from proxy.apis.features import Features
 from proxy.apis.http import Request
+from proxy.apis.keep_alive import CompletionsKeepAlive
 from proxy.apis.parsed_request import AddedFields, Delivered, Document, NewPrompt, Tokenize
 
 DEFAULT_MAX_TOKENS = 16
@@ -60,6 +61,7 @@ class CompletionsRequest(ChoicesRequest):
 
 class Completions(ResumableChoices):
     path = "/v1/completions"
+    keep_alive_type = CompletionsKeepAlive
     request_type = CompletionsRequest
 
     def _read_parts(self, choice: Document) -> dict[Channel, str]:

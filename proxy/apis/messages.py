@@ -8,6 +8,7 @@ from proxy.apis import sse
 from proxy.apis.codec import ABORTED, LegContext, Meaning, ResumableCodec
 from proxy.apis.events import Delta, Event, Kind
 from proxy.apis.failures import Failure
+from proxy.apis.keep_alive import MessagesKeepAlive
 from proxy.apis.parsed_request import Document
 
 # The deltas that bring text: its kind, and its key.
@@ -20,6 +21,7 @@ _TEXT_DELTAS = {
 
 class Messages(ResumableCodec):
     path = "/v1/messages"
+    keep_alive_type = MessagesKeepAlive
     request_id_header = "request-id"
     token_keys = ("text", "thinking", "partial_json")
     _notable_body = re.compile(rb'"type"\s*:\s*"message"')

@@ -12,6 +12,7 @@ from proxy.apis.codec import ABORTED, MARKED_FAILED, Codec, LegContext, Meaning,
 from proxy.apis.conversation import Conversation, Message
 from proxy.apis.events import Delta, Event, Kind
 from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.keep_alive import ResponsesKeepAlive
 from proxy.apis.nesting import UNREADABLE
 from proxy.apis.parsed_request import Document, ParsedRequest
 
@@ -81,6 +82,7 @@ class StoredResponses(Codec):
 
 class Responses(StoredResponses, ResumableCodec):
     path = "/v1/responses"
+    keep_alive_type = ResponsesKeepAlive
     request_type = ResponsesRequest
     outline, prompt_outline = _Outline, _PromptOutline
     may_have_side_effects = stores_answers = True

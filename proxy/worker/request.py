@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from time import monotonic
@@ -9,10 +10,13 @@ from time import monotonic
 from aiohttp import web
 
 from proxy.apis import conversation
+from proxy.apis.codec import ResumableCodec
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.fingerprint import fingerprint
 from proxy.apis.http import Request, end_to_end
 from proxy.apis.intent import Intent, read_intent, with_model
+from proxy.apis.keep_alive import KeepAlive
+from proxy.apis.nesting import UNREADABLE
 from proxy.apis.routes import CONTROL, RouteTable
 from proxy.config import Settings
 from proxy.config.credentials import Client
@@ -52,7 +56,10 @@ class ClientRequest:
         self.client: Client | None = None
         self.authorization: str | None = None  # The client's own, if the engine is to check it.
         self.borrows_keys = False  # It goes to each backend with that backend's key.
-        self.resume_mode: Mode | None = None  # The client's choice, if it made one.
+        # A reload must not change it: a resumed stream relies on its keep-alive to number the events.
+        self.resume_mode = Mode(settings.resume.mode)
+        self.keep_alive = KeepAlive()
+        self.model = ""  # As engines are asked for it.
         self.id_suffix = b""  # At the engine, it marks the stored responses of this client.
         self.body_size = 0  # As far as it has arrived.
 
@@ -119,10 +126,22 @@ class ClientRequest:
         if session := headers.get(session_header):
             named = conversation.named(session.encode(errors="surrogateescape"))
             self.intent = replace(self.intent, conversation=named)
+        self.model = self.intent.model or ""
+        if self.intent.stream and self.resume_mode is not Mode.OFF and not self.intent.is_unwieldy:
+            self._choose_keep_alive()
 
     def name_model(self, model: str) -> None:
         """Raises ProxyError."""
         self.message = self.message.with_body(with_model(self.message.body, model))
+        self.model = model
+
+    def _choose_keep_alive(self) -> None:
+        codec = self.intent.codec
+        if isinstance(codec, ResumableCodec) and codec.path == self.route.label:
+            with suppress(*UNREADABLE):
+                keep_alive = codec.keep_alive_type()
+                self.message = self.message.with_body(keep_alive.prepare(self.message.body, self.id))
+                self.keep_alive = keep_alive
 
 
 def _resume_mode(header: str) -> Mode:

@@ -14,6 +14,11 @@ CHAT, COMPLETIONS, MESSAGES, RESPONSES = (
 )
 _MADE_UP = re.compile(r'(?<=")(?:chatcmpl|chat|cmpl|resp|msg|rs|fc|call)[-_][\w-]{8,}(?=")')
 _TIMES = re.compile(r'"(created_at|created|completed_at|signature)": ?("\w*"|\d+)')
+_KEEP_ALIVE_KEYS = {"id", "object", "created", "model", "choices"}
+_KEEP_ALIVE_CHOICES = [
+    [{"index": 0, **nothing, "logprobs": None, "finish_reason": None}]
+    for nothing in ({"delta": {"content": ""}}, {"text": ""})
+]
 _case_numbers = itertools.count()
 
 
@@ -61,13 +66,17 @@ async def hear(http, server, path, body, *, cuts=(), mode=None, on_event=None, h
                 events.append(line[5:].strip().decode())
                 if on_event:
                     await on_event(len(events))
+    return understand(path, events, case)
+
+
+def understand(path, events, case=""):
     heard = Heard(events=events, case=case)
     (_read_choices if path in (CHAT, COMPLETIONS) else _read_blocks)(heard)
     return heard
 
 
 def _read_choices(heard):
-    identities = set()
+    identities, models = set(), set()
     for event in heard.events:
         assert not heard.ends, f"an event after the end: {event}"
         if event == "[DONE]":
@@ -77,7 +86,12 @@ def _read_choices(heard):
         if "error" in chunk:
             heard.error = chunk["error"]
             continue
-        identities.add((chunk["id"], chunk["object"], chunk["created"], chunk["model"]))
+        identities.add((chunk["id"], chunk["object"], chunk["created"]))
+        if chunk["choices"] in _KEEP_ALIVE_CHOICES and chunk.keys() == _KEEP_ALIVE_KEYS:
+            assert not heard.usage, "a keep-alive after the usage"
+            if not models:
+                continue  # It has the name that was asked for, and an engine may answer under another.
+        models.add(chunk["model"])
         if not chunk["choices"]:
             heard.usage.append(chunk["usage"])
         for holder in (chunk, *chunk["choices"]):
@@ -85,6 +99,7 @@ def _read_choices(heard):
         for choice in chunk["choices"]:
             _read_choice(heard, choice["index"], choice)
     assert len(identities) <= 1, identities
+    assert len(models) <= 1, models
 
 
 def _read_choice(heard, index, choice):
@@ -122,9 +137,21 @@ def _read_blocks(heard):
         delta = document.get("delta")
         if isinstance(delta, dict):
             delta = delta.get("text") or delta.get("thinking") or delta.get("partial_json")
+        if document["type"] in ("ping", "keepalive"):
+            continue
         if document["type"] == "error":
             heard.error = document["error"]
         elif delta:
             heard.parts[document.get("index", document.get("output_index")), document.get("item_id")] += delta
         else:
             heard.structure.append(document)
+    _merge_openings(heard.structure)
+
+
+def _merge_openings(structure):
+    """Lifeline may open a response itself, and repeat that it is in progress. The engine's word is last."""
+    kinds = [each["type"] for each in structure]
+    repeats = len(list(itertools.takewhile("response.in_progress".__eq__, kinds[1:])))
+    if kinds[:1] == ["response.created"]:
+        assert len({each["response"]["id"] for each in structure if "response" in each}) == 1
+        structure[:repeats] = [{"type": "response.created"}] * bool(repeats)

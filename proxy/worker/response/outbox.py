@@ -9,7 +9,6 @@ from aiohttp import web
 
 from proxy.apis.errors import Code
 from proxy.apis.http import CHUNK
-from proxy.apis.sse import KEEPALIVE
 from proxy.runtime.sockets import WRITE_BUFFER, await_sent, has_unsent_bytes, reset_on_close, unread_bytes
 from proxy.worker.response.buffers import Share
 
@@ -34,6 +33,7 @@ class Outbox:
         self._queued = 0
         self._writer: asyncio.Task[None] | None = None
         self._throttle: Callable[[bool], None] | None = None
+        self._on_first_write: Callable[[bytes], None] | None = None
         self._reader_check: asyncio.TimerHandle | None = None
 
     def throttle_with(self, throttle: Callable[[bool], None] | None) -> None:
@@ -41,6 +41,10 @@ class Outbox:
         self._throttle = throttle
         if throttle is not None and self.is_behind:
             throttle(True)
+
+    def show_first_write_to(self, callback: Callable[[bytes], None]) -> None:
+        """Later writes pay nothing for it, since the first one, which waits for the head, is never direct."""
+        self._on_first_write = callback
 
     def set_head(self, head: web.StreamResponse) -> None:
         """It goes out with the first write, or at the finish."""
@@ -53,6 +57,9 @@ class Outbox:
                 # aiohttp's write is a coroutine, and waking a task for each token would double its cost.
                 transport.write(CHUNK % (len(data), data) if self._is_chunked else data)
             return
+        if self._on_first_write is not None:
+            self._on_first_write(data)
+            self._on_first_write = None
         if self._http.method != "HEAD":
             # A transport frees a write only when all of it is sent, and under TLS hides it from every count.
             self._pieces.extend(data[at : at + WRITE_BUFFER] for at in range(0, len(data), WRITE_BUFFER))
@@ -63,10 +70,10 @@ class Outbox:
         if self.is_behind or self._queued > LARGEST_BURST:
             self._count_unsent()
 
-    def write_comment(self) -> None:
+    def write_keep_alive(self, data: bytes) -> None:
         """It is not taken for the last write."""
         last = self.last_write, self.wrote_at
-        self.write(KEEPALIVE)
+        self.write(data)
         self.last_write, self.wrote_at = last
 
     async def finish(self) -> web.StreamResponse:

@@ -11,6 +11,7 @@ from aiohttp import HttpVersion11, web
 from proxy.apis.errors import Code, ProxyError
 from proxy.apis.failures import EngineError
 from proxy.apis.http import JSON, Answer, RawHeaders, header_value
+from proxy.apis.sse import KEEPALIVE
 from proxy.config import Live
 from proxy.runtime.descriptors import Descriptors
 from proxy.runtime.sockets import reset_on_close
@@ -71,7 +72,7 @@ class Response:
         return "client_closed" if not self.is_complete else "ok" if self.status < 400 else "client_error"
 
     def expect_events(self, headers: RawHeaders | None = None) -> None:
-        """From now on, a long silence is filled with comments."""
+        """From now on, a long silence is filled with keep-alives."""
         if headers is not None:
             self._event_headers = headers
         if self._keepalive is None and not self._request.is_hop:
@@ -101,11 +102,14 @@ class Response:
 
     def begin_events(self) -> Callable[[bytes], None]:
         """Returns the cheapest way to write them."""
+        keep_alive = self._request.keep_alive
         if not self._carries_events:
             self._carries_events = True
+            self.outbox.show_first_write_to(keep_alive.note_first_write)
             self.begin(200, self._event_headers)
             self._event_headers = []
-        return self.write if self._request.id_suffix else self.outbox.write
+        write = self.write if self._request.id_suffix else self.outbox.write
+        return (lambda events: write(keep_alive.edit(events))) if keep_alive.edits else write
 
     def upgrade(self, socket: web.WebSocketResponse) -> None:
         socket.headers.extend(answer_headers([], self._request, self._history))
@@ -185,7 +189,8 @@ class Response:
             self._task.cancel()
 
     def _write_error_event(self, status: int, fields: dict[str, Any]) -> None:
-        self.write(self._request.intent.codec.error_event(status, fields, self.outbox.last_write))
+        write = self.begin_events()
+        write(self._request.intent.codec.error_event(status, fields, self.outbox.last_write))
 
     def _send_whole(self, answer: Answer) -> None:
         request, body = self._request, without_suffix(answer.body, self._request.id_suffix)
@@ -224,14 +229,18 @@ class Response:
             self.interrupt(ProxyError(Code.OVERLOADED, message, 1, is_safe_to_repeat))
 
     def _keep_alive(self) -> None:
-        """Fills a long silence with a comment, and looks again when the next could be due."""
+        """Fills a long silence with a comment and an event, and looks again when the next could be due."""
         if self.status and not self._carries_events:
             return
-        interval = self._deps.live.settings.stream.keepalive
-        time_left = self.outbox.wrote_at + interval - monotonic()
-        if time_left <= 0 and not self.outbox.is_behind:
+        request, outbox, interval = self._request, self.outbox, self._deps.live.settings.stream.keepalive
+        # An engine's own comments are silence too, to a client that counts only events.
+        time_left = 0 if outbox.last_write.startswith(b":") else outbox.wrote_at + interval - monotonic()
+        if time_left <= 0 and not outbox.is_behind:
             self.begin_events()
-            self.outbox.write_comment()
+            event = (
+                b"" if self.is_complete else request.keep_alive.next_event(request.model, outbox.last_write)
+            )
+            outbox.write_keep_alive(KEEPALIVE + without_suffix(event, request.id_suffix))
         self._schedule_keepalive(time_left if time_left > 0 else interval)
 
     def _schedule_keepalive(self, delay: float) -> None:
