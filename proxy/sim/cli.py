@@ -156,4 +156,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--workers", type=_whole(0, 64), default=0, metavar="N", help="idle children that outlive a SIGKILL")
     add("--tool-call-parser", metavar="NAME", help="call the tools offered; any name acts as hermes")
     add("--reasoning-parser", metavar="NAME", help="reason before answering; any name acts as qwen3")
+    add("--ignore-prompt-ids", action="store_true", help="those of kv_transfer_params, as vLLM 0.36 does")
+    add("--no-store", action="store_true", help="store no responses, which is vLLM's default")
     return parser

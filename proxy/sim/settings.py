@@ -48,3 +48,5 @@ class Settings:
     workers: int
     tool_call_parser: str | None
     reasoning_parser: str | None
+    ignore_prompt_ids: bool
+    no_store: bool

@@ -31,6 +31,7 @@ class ChatParams(ConversationParams, kw_only=True):
     logprobs: bool | None = False
     top_logprobs: int | None = 0
     include_reasoning: bool = True
+    reasoning_effort: str | None = None
 
 
 async def create(engine: Engine, request: web.Request) -> web.StreamResponse:
@@ -38,6 +39,7 @@ async def create(engine: Engine, request: web.Request) -> web.StreamResponse:
     accepted = _FIELDS_0_5 if era is Era.V0_5 else _FIELDS_0_6
     params = convert(await read_json(request, era), ChatParams, era, legacy_fields=accepted)
     params.model = engine.models.resolve(params.model)
+    params.set_effort(params.reasoning_effort)
     if params.max_completion_tokens is not None:
         params.max_tokens = params.max_completion_tokens
     request_id = answer_id("chat" if era.is_legacy else "chatcmpl", request, params, era)

@@ -39,7 +39,11 @@ async def create(engine: Engine, request: web.Request) -> web.StreamResponse:
     if params.max_tokens is None and era is Era.CURRENT:
         params.max_tokens = 16
     prompts = read_prompts(params.prompt, "prompt", settings, add_bos=params.add_special_tokens)
-    job = build_job(answer_id("cmpl", request, params, era), prompts, params, settings)
+    # A prompt that lists tools gets calls here too, as plain text.
+    calls_tools = settings.tool_call_parser is not None
+    job = build_job(
+        answer_id("cmpl", request, params, era), prompts, params, settings, calls_tools=calls_tools
+    )
     if params.max_tokens is None and era.is_legacy:
         job = replace(job, rejection=Failure(PLAIN_500))  # an assertion in vLLM fails
     dialect = Completions(job, params, settings)

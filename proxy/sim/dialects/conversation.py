@@ -1,5 +1,6 @@
 """Turns a conversation into a prompt and a job. Chat, Messages, Responses and /tokenize all come here."""
 
+import json
 import zlib
 from typing import Annotated, Any
 
@@ -20,12 +21,13 @@ _MEDIA = ("image", "audio", "video")
 class Message(msgspec.Struct):
     role: str
     content: Content = None
+    reasoning: str | None = None
+    tool_calls: list[Json] | None = None
 
     def turn(self) -> Turn:
-        if not isinstance(self.content, list):
-            return Turn(self.role, self.content or "")
-        answers_call = any(part.get("type") == "tool_result" for part in self.content)
-        return Turn("tool" if answers_call else self.role, "\n".join(map(_part_text, self.content)))
+        thought = f"<think>{self.reasoning}</think>" if self.reasoning else ""
+        text = "\n".join(map(_part_text, self.content)) if isinstance(self.content, list) else self.content
+        return Turn(self.role, thought + (text or "") + "\n".join(map(_call_text, self.tool_calls or ())))
 
 
 Messages = Annotated[list[Message], msgspec.Meta(min_length=1)]
@@ -43,7 +45,12 @@ class ConversationParams(Params, kw_only=True):
     return_prompt_text: bool | None = None
 
     def tool_names(self) -> list[str]:
-        return [] if self.tool_choice == "none" else [_name_of(tool) for tool in self.tools or ()]
+        return [_name_of(tool) for tool in self.tools or ()]
+
+    def set_effort(self, effort: object) -> None:
+        """An effort of "none" turns thinking off, unless the template's own switch is given."""
+        if effort == "none":
+            self.chat_template_kwargs = {"enable_thinking": False} | (self.chat_template_kwargs or {})
 
 
 def render_prompt(turns: list[Turn], params: ConversationParams, settings: Settings) -> list[int]:
@@ -65,7 +72,8 @@ def render_prompt(turns: list[Turn], params: ConversationParams, settings: Setti
 def conversation_job(
     request_id: str, turns: list[Turn], params: ConversationParams, settings: Settings
 ) -> Job:
-    tools, choice = params.tool_names(), params.tool_choice
+    choice = params.tool_choice
+    tools = [] if choice == "none" else params.tool_names()  # The template lists them all the same.
     forced = (
         _name_of(choice) if isinstance(choice, dict) else tools[0] if tools and choice == "required" else None
     )
@@ -76,7 +84,7 @@ def conversation_job(
         raise Refused(ErrorInfo(message))
     return build_job(
         request_id,
-        [_given_prompt(turns, params, settings.era) or render_prompt(turns, params, settings)],
+        [_given_prompt(turns, params, settings) or render_prompt(turns, params, settings)],
         params,
         settings,
         in_chat=True,
@@ -90,11 +98,12 @@ def tool_call_id(era: Era) -> str:
     return f"chatcmpl-tool-{era.random_id()}"
 
 
-def _given_prompt(turns: list[Turn], params: ConversationParams, era: Era) -> list[int] | None:
+def _given_prompt(turns: list[Turn], params: ConversationParams, settings: Settings) -> list[int] | None:
     """The ids of `kv_transfer_params`, except where vLLM ignores them without a word."""
     given = (params.kv_transfer_params or {}).get("prompt_token_ids")
     has_media = any("<image>" in turn.text for turn in turns)
-    if not given or era < Era.CURRENT or params.echo or params.return_prompt_text or has_media:
+    takes_ids = settings.era is Era.CURRENT and not settings.ignore_prompt_ids
+    if not (given and takes_ids) or params.echo or params.return_prompt_text or has_media:
         return None
     try:
         return msgspec.convert(given, list[int])
@@ -103,9 +112,23 @@ def _given_prompt(turns: list[Turn], params: ConversationParams, era: Era) -> li
 
 
 def _part_text(part: Json) -> str:
-    if any(medium in str(part.get("type")) for medium in _MEDIA):
-        return f"<image>{zlib.crc32(msgspec.json.encode(part))}"
-    return str(part.get("text", ""))
+    match part:
+        case {"image_url": {"url": source}} | {"image_url": source}:
+            pass
+        case _ if any(medium in str(part.get("type")) for medium in _MEDIA):
+            source = part
+        case _:
+            return str(part.get("text", ""))
+    return f"<image>{zlib.crc32(msgspec.json.encode(source))}"
+
+
+def _call_text(call: Json) -> str:
+    """vLLM parses the arguments for the template, so their spacing does not reach the prompt."""
+    try:
+        arguments = json.loads(call["function"]["arguments"] or "{}")
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise Refused(ErrorInfo("The arguments of a tool call must be JSON.")) from None
+    return f"<tool_call>\n{json.dumps({'name': _name_of(call), 'arguments': arguments})}\n</tool_call>"
 
 
 def _name_of(tool: Json) -> str:

@@ -14,16 +14,16 @@ from proxy.sim.dialects.answer import answer
 from proxy.sim.dialects.conversation import (
     Content,
     ConversationParams,
-    Message,
     Messages,
     conversation_job,
     render_prompt,
     tool_call_id,
 )
 from proxy.sim.dialects.params import answer_id
+from proxy.sim.dialects.to_chat import from_messages
 from proxy.sim.engine import Engine
 from proxy.sim.eras import Era, Json
-from proxy.sim.errors import Failure, GenerationFailed, Refused, Reply, json_response
+from proxy.sim.errors import ErrorInfo, Failure, GenerationFailed, Refused, Reply, json_response
 from proxy.sim.generation import Job
 from proxy.sim.text.choice import Output
 from proxy.sim.text.tokenizer import Turn
@@ -35,17 +35,28 @@ class CountParams(ConversationParams, kw_only=True):
     messages: Messages
     system: Content = None
     stop_sequences: list[str] | None = None
+    thinking: Json | None = None
+    output_config: Json | None = None
 
     def __post_init__(self) -> None:
         self.stop = self.stop_sequences
         # A trailing assistant message is no prefill here: the answer starts over.
         self.continue_final_message, self.add_generation_prompt = False, True
-        if isinstance(self.tool_choice, dict) and (kind := self.tool_choice.get("type")) != "tool":
-            self.tool_choice = "required" if kind == "any" else str(kind)
+        if isinstance(choice := self.tool_choice, dict):
+            self.parallel_tool_calls = not choice.get("disable_parallel_tool_use")
+            if (kind := choice.get("type")) != "tool":
+                self.tool_choice = "required" if kind == "any" else str(kind)
+        if (self.thinking or {}).get("type") == "disabled":
+            self.set_effort("none")
+        match self.output_config:
+            case {"format": {"schema": schema}} if schema:
+                self.response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
 
     def turns(self) -> list[Turn]:
-        system = [Message("system", self.system)] if self.system else []
-        return [message.turn() for message in (*system, *self.messages)]
+        chat = from_messages(self.system, self.messages)
+        if not chat:
+            raise Refused(ErrorInfo("The conversation is empty."))
+        return [message.turn() for message in chat]
 
 
 class MessagesParams(CountParams, kw_only=True):

@@ -1,5 +1,6 @@
 """The request fields that the dialects share, and the job that they describe."""
 
+import json
 import re
 from typing import Annotated, Any
 
@@ -12,7 +13,8 @@ from proxy.sim.generation import Job
 from proxy.sim.settings import Settings
 from proxy.sim.text import forms, tokenizer
 from proxy.sim.text.choice import Choice, Limits
-from proxy.sim.text.model import Sampling
+from proxy.sim.text.guide import Guide, compile_guide
+from proxy.sim.text.model import Sampling, has_reasoned
 from proxy.sim.text.parser import Parser
 
 # What 0.5.4 and 0.6.2 accept on both chat and completions.
@@ -49,6 +51,7 @@ class Params(msgspec.Struct, kw_only=True):
     seed: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
@@ -77,6 +80,20 @@ class Params(msgspec.Struct, kw_only=True):
                 return forms.json_document(None)
         return forms.json_document(self.guided_json) if self.guided_json else ()
 
+    def guide(self) -> Guide | None:
+        match self.structured_outputs:
+            case {"regex": str(pattern)}:
+                return compile_guide("regex", pattern)
+            case {"choice": list(choices)}:
+                return compile_guide("choice", json.dumps(choices))
+            case {"grammar": str(grammar)}:
+                return compile_guide("grammar", grammar)
+        return None
+
+    def token_limit(self, prompt_tokens: int, settings: Settings) -> int:
+        room = settings.max_model_len - prompt_tokens
+        return min(self.max_tokens or room, settings.max_new_tokens or room, room)
+
 
 def answer_id(prefix: str, request: web.Request, params: Params, era: Era) -> str:
     chosen = None if era.is_legacy else request.headers.get("x-request-id", params.request_id)
@@ -101,10 +118,16 @@ def build_job(
     era = settings.era
     _check(params, era)
     prompt_tokens = sum(map(len, prompts))
-    for prompt in prompts:
-        if (token := tokenizer.out_of_vocabulary(prompt)) is not None:
+    biases = params.logit_bias or {}
+    for tokens in (*prompts, biases):
+        if (token := tokenizer.out_of_vocabulary(tokens)) is not None:
             error = ErrorInfo(f"Token id {token} is out of vocabulary")
             return Job(request_id, prompt_tokens, rejection=Failure.of(error, era))
+    try:
+        guide = params.guide() if era is Era.CURRENT else None
+    except ValueError as mistake:
+        error = ErrorInfo(f"Grammar error: {mistake}")
+        return Job(request_id, prompt_tokens, rejection=Failure.of(error, era))
     thinks = settings.reasoning_parser is not None
     sampling = Sampling(
         temperature=1.0 if params.temperature is None else params.temperature,
@@ -114,13 +137,15 @@ def build_job(
         ascii_only=settings.ascii,
         calls_tools=calls_tools,
         grammar=(*forms.tool_call(forced_tool), tokenizer.EOS) if forced_tool else params.grammar(),
+        guide=guide,
+        forced_token=next((token for token, bias in biases.items() if bias >= 100), None),
     )
     max_calls = (_ANY_NUMBER_OF_CALLS if parallel_calls else 1) if calls_tools or forced_tool else 0
     choices: list[Choice] = []
     for prompt in prompts:
         limits = _limits(params, len(prompt), settings)
         # The reasoning parser takes everything for thought until it has seen the end tag.
-        in_reasoning = thinks and tokenizer.END_THINK not in prompt[tokenizer.answer_start(prompt) or 0 :]
+        in_reasoning = thinks and not has_reasoned(prompt)
         for _ in range(params.n or 1):
             parsed = in_chat and (thinks or max_calls)
             parser = Parser(in_reasoning=in_reasoning, max_calls=max_calls) if parsed else None
@@ -149,8 +174,7 @@ def _check(params: Params, era: Era) -> None:
 
 def _limits(params: Params, prompt_tokens: int, settings: Settings) -> Limits:
     _check_context(params.max_tokens, prompt_tokens, settings)
-    room = settings.max_model_len - prompt_tokens
-    max_tokens = min(params.max_tokens or room, settings.max_new_tokens or room, room)
+    max_tokens = params.token_limit(prompt_tokens, settings)
     if params.min_tokens > max_tokens:
         message = (
             f"min_tokens must be less than or equal to max_tokens={max_tokens}, got {params.min_tokens}."

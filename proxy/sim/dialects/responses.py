@@ -27,6 +27,7 @@ class ResponsesParams(ConversationParams, kw_only=True):
     store: bool | None = True
     metadata: Json | None = None
     text: Json | None = None
+    reasoning: Json | None = None
 
 
 @dataclass
@@ -98,7 +99,7 @@ class ResponsesDialect:
             "tools": [dict.fromkeys(_TOOL_KEYS) | tool for tool in params.tools or ()],
             "top_p": 1.0,
             "background": bool(params.background),
-            "max_output_tokens": params.max_output_tokens or settings.max_model_len - job.prompt_tokens,
+            "max_output_tokens": params.token_limit(job.prompt_tokens, settings),
             "max_tool_calls": None,
             "previous_response_id": params.previous_response_id,
             "prompt": None,
@@ -125,8 +126,8 @@ class ResponsesDialect:
     def is_open(self) -> bool:
         return self.status in ("queued", "in_progress")
 
-    def answer_text(self) -> str:
-        return "".join("".join(item.parts) for item in self._items if item.kind == "content")
+    def texts(self) -> list[str]:
+        return ["".join(item.parts) for item in self._items if item.kind == "content"]
 
     def snapshot(self) -> Json:
         response = self._fixed | {"status": self.status}

@@ -1,4 +1,4 @@
-"""Create, fetch and cancel on /v1/responses, as vLLM has them with its response store turned on."""
+"""Create, fetch and cancel on /v1/responses, and the store behind them."""
 
 import asyncio
 from dataclasses import dataclass
@@ -7,14 +7,18 @@ from aiohttp import web
 
 from proxy.sim.bodies import convert, invalid, read_json
 from proxy.sim.dialects.answer import answer, collect
-from proxy.sim.dialects.conversation import Message, conversation_job
+from proxy.sim.dialects.conversation import conversation_job
 from proxy.sim.dialects.responses import ResponsesDialect, ResponsesParams
+from proxy.sim.dialects.to_chat import from_items
 from proxy.sim.engine import Engine
 from proxy.sim.errors import ErrorInfo, GenerationFailed, Refused, json_response
 from proxy.sim.generation import Generation, Job
 from proxy.sim.text.tokenizer import Turn
 
 _RESPONSES_KEPT = 256
+_NO_STORE = (
+    "This vLLM engine does not support `store=True` and therefore does not support the background mode."
+)
 
 
 @dataclass
@@ -34,13 +38,15 @@ class ResponseRoutes:
         settings, era = self._engine.settings, self._engine.settings.era
         params = convert(await read_json(request, era), ResponsesParams, era)
         params.model = self._engine.models.resolve(params.model)
+        if params.background and settings.no_store:
+            raise Refused(ErrorInfo(_NO_STORE, "invalid_request_error", 400, "background"))
         turns = self._turns(params)
         _restate_as_chat(params)
         instructions = [Turn("system", params.instructions)] if params.instructions else []
         response_id = params.request_id or f"resp_{era.random_id()}"
         job = conversation_job(response_id, instructions + turns, params, settings)
         stored = _Stored(ResponsesDialect(job, params, settings), turns)
-        if params.store:
+        if params.store and not settings.no_store:
             self._keep(response_id, stored)
         if params.stream or not params.background:
             return await answer(request, self._engine, job, stored.response, stream=params.stream)
@@ -72,19 +78,17 @@ class ResponseRoutes:
         turns = []
         if params.previous_response_id:
             previous = self._find(params.previous_response_id)
-            turns = [*previous.turns, Turn("assistant", previous.response.answer_text())]
-        for item in (
-            [{"role": "user", "content": params.input}] if isinstance(params.input, str) else params.input
-        ):
-            if "role" in item:
-                turns.append(convert(item, Message, era).turn())
-            elif item.get("type") == "function_call_output":
-                turns.append(Turn("tool", str(item.get("output"))))
+            # Of its output only the text is kept, and of its input no system message.
+            turns = [turn for turn in previous.turns if turn.role != "system"]
+            turns += [Turn("assistant", text) for text in previous.response.texts()]
+        items = [{"role": "user", "content": params.input}] if isinstance(params.input, str) else params.input
+        turns += [message.turn() for message in from_items(items)]
         if not turns:
             raise invalid(era, "value_error", ("input",), "Input should hold a message", params.input)
         return turns
 
     def _keep(self, response_id: str, stored: _Stored) -> None:
+        self._stored.pop(response_id, None)  # A replacement is the newest.
         self._stored[response_id] = stored
         if len(self._stored) > _RESPONSES_KEPT:
             del self._stored[next(iter(self._stored))]
@@ -98,6 +102,7 @@ class ResponseRoutes:
 
 def _restate_as_chat(params: ResponsesParams) -> None:
     params.n, params.max_tokens, params.stream_options = 1, params.max_output_tokens, None
+    params.set_effort((params.reasoning or {}).get("effort"))
     match params.text:
         case {"format": {"type": kind} as wanted}:
             params.response_format = {"type": kind, "json_schema": wanted}

@@ -79,10 +79,10 @@ class Choice:
         may_stop = self.generated >= limits.min_tokens
         token, logprob = self._model.next_token(may_end=may_stop and not limits.ignore_eos)
         self.tokens.append(token)
-        text, stop = self._stops.add(self._detokenizer.add(token), may_stop=may_stop)
-        output = Output(self.index, [token], [logprob], stop_reason=stop)
-        if may_stop and token in limits.stop_token_ids:
-            output.stop_reason = token
+        is_stop_token = may_stop and token in limits.stop_token_ids
+        text = "" if is_stop_token and not limits.include_stop else self._detokenizer.add(token)
+        text, stop = self._stops.add(text, may_stop=may_stop)
+        output = Output(self.index, [token], [logprob], stop_reason=token if is_stop_token else stop)
         if token == tokenizer.EOS or output.stop_reason is not None:
             self.finish_reason = "stop"
         elif self.generated >= limits.max_tokens:

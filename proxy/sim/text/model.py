@@ -13,6 +13,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from proxy.sim.text import forms, tokenizer
+from proxy.sim.text.guide import Guide
 from proxy.sim.text.tokenizer import END_THINK, EOS, OPENERS, THINK, WORDS, token_of
 
 _SHORTEST_ANSWER = 24
@@ -38,12 +39,17 @@ class Sampling:
     ascii_only: bool = False
     calls_tools: bool = False
     grammar: forms.Form = ()
+    guide: Guide | None = None
+    forced_token: int | None = None
 
 
 class Model:
     def __init__(self, prompt: list[int], sampling: Sampling, choice: int = 0) -> None:
         self._sampling = sampling
         self._grammar = sampling.grammar
+        self._guide = sampling.guide and sampling.guide.copy()
+        # Under a reasoning parser a constraint waits for the end tag, on /v1/completions too.
+        self._is_constrained = not sampling.thinks or has_reasoned(prompt)
         seed = None if sampling.seed is None else sampling.seed + choice
         self._random = random.Random(seed) if sampling.temperature > 0 else None
         self._generated: set[int] = set()
@@ -70,6 +76,10 @@ class Model:
         token = self._choose(draw, may_end)
         if token == forms.ANY_WORD or (token == EOS and not may_end):
             token = self._word(draw)
+        if self._guide and self._is_constrained:
+            token = self._guide.correct(token, draw, may_end=may_end)
+        elif self._sampling.forced_token is not None:
+            token = self._sampling.forced_token
         self._generated.add(token)
         self._read(token)
         return token, -(self._digest % 3000 + 1) / 1000
@@ -81,7 +91,7 @@ class Model:
             return END_THINK if self._run >= _THOUGHT_LENGTH else self._prose(draw)
         if self._in_chat and self._sampling.thinks and self._previous == tokenizer.BOS:
             return THINK
-        if self._grammar:
+        if self._grammar and self._is_constrained:
             self._form, self._grammar = deque(self._grammar), ()
             return self._form[0]
         if not self._in_chat:
@@ -120,6 +130,7 @@ class Model:
         self._digest = zlib.crc32(array("H", [token]), self._digest)
         self._previous = token
         self._run += 1
+        self._is_constrained |= token == END_THINK
         if self._form and self._form[0] in (token, forms.ANY_WORD, EOS):
             self._form.popleft()
             return
@@ -130,6 +141,10 @@ class Model:
             self._form.extend(forms.tool_call(self._uncalled.popleft())[1:])
         elif 0x80 <= token <= 0xFF:
             self._form.extend(next((raw[1:] for raw in _SPLIT_CHARACTERS if raw[0] == token), b""))
+
+
+def has_reasoned(prompt: list[int]) -> bool:
+    return END_THINK in prompt[tokenizer.answer_start(prompt) or 0 :]
 
 
 def _offered_tools(prompt: list[int]) -> list[str]:

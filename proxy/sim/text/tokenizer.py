@@ -96,6 +96,7 @@ def render_chat(
     role, last = turns[-1]
     no_thought = "" if thinking else "<think></think>"
     if continue_final_message:
+        no_thought = "" if "</think>" in last else no_thought
         # Many real templates trim a message, which loses white space at a cut.
         return f"{text}<|im_start|>{role}\n{no_thought}{last.rstrip()}"
     text += f"<|im_start|>{role}\n{last}<|im_end|>\n"
