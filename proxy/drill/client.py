@@ -1,16 +1,18 @@
-"""Asks one question as a client would, never twice. It shares no parsing with the relay that it checks."""
+"""Asks one question as a client would, never twice, and judges the answer."""
 
 import asyncio
 import enum
 import time
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import aiohttp
 import msgspec
 
-Json = dict[str, Any]
-_TEXT_FIELDS = ("reasoning", "reasoning_content", "content")
+from proxy.drill.apis import api_at
+from proxy.drill.readers import Json, Reader, Reading
+
+# A token can end one field and begin the next, and text that was sampled may be counted anew as fewer tokens.
+_SPARE_EVENTS = 2
 
 
 class Verdict(enum.StrEnum):
@@ -20,36 +22,36 @@ class Verdict(enum.StrEnum):
 
 
 @dataclass
-class Answer:
+class Answer(Reading):
     """What has come of a request so far."""
 
     body: Json
+    client: int = 0
     backend: str | None = None
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    tokens: int | None = None
-    finishes: list[str] = field(default_factory=list)
-    identities: set[str] = field(default_factory=set)
-    events: int = 0  # Those with text.
+    request_id: str | None = None
     failure: str | None = None
     is_stuck: bool = False
     is_cut: bool = False  # Its connection broke, which no client takes for an end.
     port: int = 0  # At the client's end of its connection.
     seconds: float | None = None  # Set at its end.
-    longest_gap: float = 0  # Of a stream, the wait for its first text included.
-    _last_text_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self.body.get("temperature"))
 
     async def fetch(self, http: aiohttp.ClientSession, url: str, timeout: float) -> "Answer":
-        began = self._last_text_at = time.monotonic()
+        began = self.last_text_at = time.monotonic()
+        reader = api_at(url).reader(self)
         try:
             async with asyncio.timeout(timeout), http.post(url, json=self.body) as response:
                 self.backend = response.headers.get("x-lifeline-backend")
+                self.request_id = response.headers.get("x-request-id")
                 if response.status != 200:
                     self.failure = f"HTTP {response.status}: {_describe_error(await response.read())}"
                 elif self.body.get("stream"):
-                    await self._read_stream(response)
-                else:
-                    self._take(await response.read())
+                    await self._read_stream(response, reader)
+                elif (document := self._unless_error(await response.read())) is not None:
+                    reader.whole(document)
         except TimeoutError:
             self.failure, self.is_stuck = f"no end after {timeout:.0f} s", True
         except aiohttp.ClientError as error:
@@ -60,60 +62,71 @@ class Answer:
         self.seconds = time.monotonic() - began
         return self
 
-    def judge(self, unbroken: "Answer", *, compare_text: bool = True) -> tuple[Verdict, str]:
+    def judge(
+        self, unbroken: "Answer", *, compare_text: bool = True, may_end_before: int | None = None
+    ) -> tuple[Verdict, str]:
+        """`may_end_before` is the limit that was asked, if other words could give another length."""
         if self.failure:
             return Verdict.FAILED, self.failure
-        if len(self.identities) != 1:
-            return Verdict.DAMAGED, "its id changed"
-        if self.finishes != unbroken.finishes:
-            return Verdict.DAMAGED, f"it finished with {self.finishes}, not {unbroken.finishes}"
-        if self.tokens != unbroken.tokens:
-            return Verdict.DAMAGED, f"it counts {self.tokens} tokens, not {unbroken.tokens}"
-        if compare_text and self.text != unbroken.text:
-            return Verdict.DAMAGED, _describe_difference(self.text, unbroken.text)
-        return Verdict.WHOLE, ""
+        damage = self._damage_to_form(unbroken) or self._damage_to_length(
+            unbroken, None if compare_text else may_end_before
+        )
+        if not damage and compare_text and self.text != unbroken.text:
+            damage = _describe_difference(self.text, unbroken.text)
+        return (Verdict.DAMAGED, damage) if damage else (Verdict.WHOLE, "")
 
-    async def _read_stream(self, response: aiohttp.ClientResponse) -> None:
-        has_ended = False
+    def _damage_to_form(self, unbroken: "Answer") -> str | None:
+        if len(self.identities) != 1:
+            return "its id changed"
+        if self.prompt_tokens != unbroken.prompt_tokens:
+            return f"it counts {self.prompt_tokens} tokens of prompt, not {unbroken.prompt_tokens}"
+        # What the engine gets wrong by itself is no damage from a fault.
+        return next((flaw for flaw in self.flaws if flaw not in unbroken.flaws), None)
+
+    def _damage_to_length(self, unbroken: "Answer", limit: int | None) -> str | None:
+        finishes, tokens = unbroken.finishes, unbroken.tokens
+        if limit and self.finishes == ["stop"]:
+            finishes, tokens = self.finishes, min(self.tokens or 1, limit)
+        elif limit and finishes != ["length"]:
+            finishes, tokens = ["length"], limit
+        if self.finishes != finishes:
+            return f"it finished with {self.finishes}, not {finishes}"
+        if self.tokens != tokens:
+            return f"it counts {self.tokens} tokens, not {tokens}"
+        if tokens is not None and self.events > tokens + _SPARE_EVENTS:
+            return f"it has more pieces of text than its {tokens} tokens, so some of it came twice"
+        return None
+
+    async def _read_stream(self, response: aiohttp.ClientResponse, reader: Reader) -> None:
+        name = None
         async for line in response.content:
-            if not line.startswith(b"data:"):
-                continue
-            if has_ended:
-                raise ValueError("an event after the end")
-            has_ended = line[5:].strip() == b"[DONE]"
-            if not has_ended:
-                self._take(line[5:])
-        if not (has_ended or self.failure):
+            key, _, value = line.strip().partition(b":")
+            if key == b"event":
+                name = value.strip().decode()
+            elif key == b"data":
+                if self.has_ended:
+                    raise ValueError("an event after the end")
+                if value.strip() == b"[DONE]":
+                    reader.done()
+                elif (event := self._unless_error(value)) is not None:
+                    reader.event(name, event)
+                name = None
+        if not (self.has_ended or self.failure):
             self.failure = "the stream was cut"
 
-    def _take(self, data: bytes) -> None:
-        document = msgspec.json.decode(data)
-        if "error" in document:
+    def _unless_error(self, data: bytes) -> Json | None:
+        document: Json = msgspec.json.decode(data)
+        if document.get("error") or document.get("type") in ("error", "response.failed"):
             self.failure = _describe_error(data)
-            return
-        self.identities.add(document["id"])
-        if usage := document.get("usage"):
-            self.tokens = usage["completion_tokens"]
-        for choice in document["choices"]:
-            message = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
-            self._add_text("".join(message.get(name) or "" for name in _TEXT_FIELDS))
-            self.token_ids += choice.get("token_ids") or ()
-            if reason := choice.get("finish_reason"):
-                self.finishes.append(reason)
-
-    def _add_text(self, text: str) -> None:
-        self.text += text
-        if text and self.body.get("stream"):
-            now = time.monotonic()
-            self.events += 1
-            self.longest_gap, self._last_text_at = max(self.longest_gap, now - self._last_text_at), now
+            return None
+        return document
 
 
 def _describe_error(data: bytes) -> str:
     try:
         document = msgspec.json.decode(data)
         error = document.get("error", document)
-        return f"{error['code']}: {error['message']}"[:300]
+        return f"{error.get('code') or error['type']}: {error['message']}"[:300]
     except (ValueError, LookupError, TypeError, AttributeError):
         return data[:300].decode(errors="replace")
 

@@ -15,8 +15,8 @@ import msgspec
 
 from proxy.config.values import LOOPBACK
 from proxy.control.supervise.process import CannotStartError, EngineProcess
-from proxy.drill.client import Json
 from proxy.drill.plan import WORKERS, DrillError, Plan
+from proxy.drill.readers import Json
 
 _POLL = 0.01
 _STOP_TIMEOUT = 10
@@ -38,7 +38,7 @@ class Deployment:
         self.url = self._admin_url = ""
         self.pid = 0
         self.replicas: defaultdict[str, Replica] = defaultdict(Replica)
-        self.rescues = 0  # Requests that took more than one attempt.
+        self.rescued: set[str] = set()  # The ids of the requests that took more than one attempt.
         self._plan = plan
         self._error_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._exit: asyncio.Task[int | None] | None = None
@@ -121,8 +121,8 @@ class Deployment:
                 self.replicas[name].pid, self.replicas[name].url = pid, url
             case {"event": "engine output", "backend": name, "line": text}:
                 self.replicas[name].last_lines.append(f"[{name}] {text}")
-            case {"event": "request", "attempts": attempts}:
-                self.rescues += attempts > 1
+            case {"event": "request", "request_id": request_id, "attempts": attempts} if attempts > 1:
+                self.rescued.add(request_id)
             case {"backend": name, "state": state, "reason": reason}:
                 replica = self.replicas[name]
                 if replica.state != "dead":  # The restart that follows says nothing of the cause.

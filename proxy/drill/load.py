@@ -7,16 +7,24 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from proxy.drill.client import Answer, Json
+from proxy.drill.client import Answer
+from proxy.drill.readers import Json
 
 _DELAY_AFTER_FAILURE = 0.2
 
 
 class Load:
     def __init__(
-        self, url: str, question: Callable[[int], Json], timeout: float, api_key: str | None = None
+        self,
+        url: str,
+        question: Callable[[int], Json],
+        timeout: float,
+        api_key: str | None = None,
+        *,
+        path: Callable[[int], str] = lambda _: "",
     ) -> None:
-        """`question` makes a body for the client of that number."""
+        """`question` makes a body for the client of that number, and `path` is added to the URL for it."""
+        self._path = path
         self.answers: list[Answer] = []
         self._url, self._question, self._timeout, self._api_key = url, question, timeout, api_key
         self._is_over = False
@@ -52,8 +60,8 @@ class Load:
 
         async with open_session(self._api_key, open_socket) as http:
             while not self._is_over:
-                self.answers.append(answer := Answer(self._question(client), port=answer.port))
-                await answer.fetch(http, self._url, self._timeout)
+                self.answers.append(answer := Answer(self._question(client), client, port=answer.port))
+                await answer.fetch(http, self._url + self._path(client), self._timeout)
                 if answer.failure:
                     await asyncio.sleep(_DELAY_AFTER_FAILURE)
 

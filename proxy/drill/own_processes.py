@@ -8,9 +8,9 @@ from contextlib import suppress
 import aiohttp
 import psutil
 
-from proxy.drill.client import Json
 from proxy.drill.deployment import Deployment
 from proxy.drill.plan import DrillError, Fault
+from proxy.drill.readers import Json
 
 _LOOK_EVERY = 0.05
 

@@ -1,11 +1,12 @@
 """What a drill found."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from proxy.diagnose.lines import printable
 from proxy.drill.plan import Plan
 
 _HEADINGS = ("Whole", "Failed", "Damaged", "Rescued", "Cut", "Detect", "Longest gap", "Recover")
+_API_HEADINGS = ("Whole", "Failed", "Damaged", "Rescued", "Sampled streams rescued")
 _FAULT_WIDTH, _LEAST_WIDTH = 14, 7
 
 
@@ -37,6 +38,18 @@ class Round:
 
 
 @dataclass(kw_only=True)
+class ApiResult:
+    """One API's answers, over all faults."""
+
+    api: str
+    whole: int = 0
+    failed: int = 0
+    damaged: int = 0
+    rescued: int = 0
+    sampled_streams_rescued: int = 0
+
+
+@dataclass(kw_only=True)
 class Report:
     passed: bool
     simulated: bool
@@ -45,20 +58,25 @@ class Report:
     text_compared: bool
     seconds: float
     faults: list[Round]
+    apis: list[ApiResult] = field(default_factory=list)
+    apis_left_out: dict[str, str] = field(default_factory=dict)  # Each with the reason.
 
     @property
     def exit_status(self) -> int:
         return 0 if self.passed else 1 if any(each.has_failed for each in self.faults) else 2
 
     def as_text(self, plan: Plan) -> str:
-        lines = ["", _row("Fault", *_HEADINGS)]
+        lines = ["", _row(_HEADINGS, "Fault", *_HEADINGS)]
         for each in self.faults:
             times = each.detect_seconds, each.longest_gap_seconds, each.recover_seconds
             absent = "never" if each.recover_seconds is None else "-"
             shown = (absent if seconds is None else f"{seconds:.2f} s" for seconds in times)
             counts = each.whole, each.failed, each.damaged, each.rescued, each.cut
-            lines.append(_row(each.fault, *counts, *shown))
+            lines.append(_row(_HEADINGS, each.fault, *counts, *shown))
+        lines += ["", _row(_API_HEADINGS, "API", *_API_HEADINGS)]
+        lines += [_row(_API_HEADINGS, *astuple(each)) for each in self.apis]
         lines.append("")
+        lines += [f"The {api} API was left out: {printable(why)}" for api, why in self.apis_left_out.items()]
         lines += [f"{each.fault}: {printable(problem)}" for each in self.faults for problem in each.problems]
         if not self.text_compared:
             why = ": the engines' own answers vary without any fault" if plan.compare_text else ""
@@ -78,6 +96,6 @@ class Report:
         return "\n".join(lines)
 
 
-def _row(name: str, *cells: object) -> str:
-    widths = (max(len(heading), _LEAST_WIDTH) + 2 for heading in _HEADINGS)
+def _row(headings: tuple[str, ...], name: str, *cells: object) -> str:
+    widths = (max(len(heading), _LEAST_WIDTH) + 2 for heading in headings)
     return name.ljust(_FAULT_WIDTH) + "".join(map(str.rjust, map(str, cells), widths))

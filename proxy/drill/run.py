@@ -1,6 +1,7 @@
 """The course of a drill: start, learn the unbroken answers, then one round of load for each fault."""
 
 import asyncio
+import itertools
 import signal
 import statistics
 import time
@@ -16,7 +17,7 @@ from proxy.drill.load import Load, open_session
 from proxy.drill.own_processes import OwnProcesses
 from proxy.drill.plan import DrillError, Fault, Plan
 from proxy.drill.questions import TOKENS, Questions, prepare_questions
-from proxy.drill.report import Report, Round
+from proxy.drill.report import ApiResult, Report, Round
 from proxy.drill.target import Target
 
 _MOST_PROBLEMS = 3
@@ -61,6 +62,7 @@ async def _run(plan: Plan, progress: Callable[[str], None]) -> Report:
             result = await drill.run_round(fault)
             if result.missed:
                 progress("It interrupted no request. Trying once more.")
+                drill.forget_round()
                 result = await drill.run_round(fault)
             rounds.append(result)
             if result.recover_seconds is None:
@@ -73,6 +75,8 @@ async def _run(plan: Plan, progress: Callable[[str], None]) -> Report:
         text_compared=drill.compares_text,
         seconds=_since(began, time.monotonic()),
         faults=rounds,
+        apis=drill.by_api(),
+        apis_left_out=questions.left_out,
     )
 
 
@@ -83,20 +87,43 @@ class _Drill:
         self.compares_text = plan.compare_text and questions.are_repeatable
         self._plan, self._deployment, self._http, self._questions = plan, deployment, http, questions
         self._answer_time = statistics.median(answer.seconds or 0 for answer in questions.unbroken)
+        # For each round: an answer, its verdict, and whether it was rescued.
+        self._judged: list[list[tuple[Answer, Verdict, bool]]] = []
 
     async def run_round(self, fault: Fault) -> Round:
         plan, deployment, result = self._plan, self._deployment, Round(fault=fault.name)
-        rescues_before = deployment.rescues
-        load = Load(deployment.url + self._questions.path, self._questions.body, plan.timeout, plan.api_key)
+        questions = self._questions
+        load = Load(
+            deployment.url,
+            questions.body,
+            plan.timeout,
+            plan.api_key,
+            path=lambda client: questions.api(client).path,
+        )
         if fault.hits_lifeline:
             await self._strike_lifeline(fault, load, result)
         else:
             await self._strike_engine(fault, load, result)
-        result.rescued = deployment.rescues - rescues_before
         self._count(load, result)
         if result.missed:
             result.problems.append("it interrupted no request, so it proves nothing")
         return result
+
+    def forget_round(self) -> None:
+        """The last one, so that both tables count the same answers."""
+        self._judged.pop()
+
+    def by_api(self) -> list[ApiResult]:
+        results = {api: ApiResult(api=api.name) for api in self._questions.apis}
+        for answer, verdict, was_rescued in itertools.chain(*self._judged):
+            result = results[self._questions.api(answer.client)]
+            result.whole += verdict is Verdict.WHOLE
+            result.failed += verdict is Verdict.FAILED
+            result.damaged += verdict is Verdict.DAMAGED
+            if was_rescued:
+                result.rescued += 1
+                result.sampled_streams_rescued += answer.is_sampled and answer.body["stream"]
+        return list(results.values())
 
     async def _strike_engine(self, fault: Fault, load: Load, result: Round) -> None:
         plan, deployment = self._plan, self._deployment
@@ -180,9 +207,18 @@ class _Drill:
 
     def _count(self, load: Load, result: Round) -> None:
         judged = [
-            answer.judge(self._questions.unbroken_for(answer), compare_text=self.compares_text)
+            self._questions.judge(
+                answer, compare_text=self.compares_text, is_simulated=self._plan.is_simulated
+            )
             for answer in load.answers
         ]
+        self._judged.append(
+            [
+                (answer, verdict, verdict is Verdict.WHOLE and answer.request_id in self._deployment.rescued)
+                for answer, (verdict, _) in zip(load.answers, judged, strict=True)
+            ]
+        )
+        result.rescued = sum(was_rescued for *_, was_rescued in self._judged[-1])
         counts = Counter(verdict for verdict, _ in judged)
         result.whole, result.failed = counts[Verdict.WHOLE], counts[Verdict.FAILED]
         result.damaged = counts[Verdict.DAMAGED]

@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from proxy.drill.apis import APIS
 from tests.harness.processes import LIFELINE, SIMULATE
 from tests.harness.waiting import eventually
 
@@ -43,6 +44,8 @@ async def test_it_passes_and_leaves_the_users_own_things_alone(stage, drill, tmp
     assert (report["passed"], report["text_compared"]) == (True, True)
     assert (result["fault"], result["failed"], result["damaged"]) == ("kill-core", 0, 0)
     assert result["whole"] >= result["rescued"] > 0
+    assert [each["api"] for each in report["apis"] if each["whole"]] == [api.name for api in APIS]
+    assert sum(each["rescued"] for each in report["apis"]) == result["rescued"]
     assert 0 <= result["detect_seconds"] < result["recover_seconds"]
     assert await bystander.stat("requests") == 0
     assert not [*tmp_path.glob("state"), *tmp_path.glob("*.state/*"), *tmp_path.glob("tmp/lifeline-*")]
@@ -65,6 +68,7 @@ async def test_a_real_loss_fails_it_on_an_engine_behind_a_script_and_a_key(drill
     assert await child.await_exit(80) == 1
     await child.await_output(r"kill-server +\d+ +[1-9]\d* +0 ")
     await child.await_output(r"kill-server: \d+ failed: engine_dead")
+    await child.await_output(r"\n(chat|completions|messages|responses) +\d+ +[1-9]\d* +0 ")
     assert "FAILED" in child.output
 
 

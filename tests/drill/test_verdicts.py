@@ -84,7 +84,7 @@ async def test_a_base_model_whose_answers_vary_is_recognised(aiohttp_server, htt
     app.add_routes([web.get("/v1/models", models), web.post("/v1/completions", complete)])
     engine = f"http://127.0.0.1:{(await aiohttp_server(app)).port}"
     questions = await prepare_questions(http, [engine], 1, 30)
-    assert (questions.path, questions.are_repeatable) == ("/v1/completions", False)
+    assert (questions.api(0).path, questions.are_repeatable) == ("/v1/completions", False)
 
 
 async def test_a_process_outside_the_drills_lifeline_is_no_target(stage):
