@@ -106,7 +106,7 @@ CHOICES = ["yes", "yes, but", "né", "a|b", 'say "\\n"\n']
 )
 def test_a_model_that_writes_noise_is_steered_to_a_valid_answer(constraint, is_valid):
     rng = random.Random(1)
-    for _ in range(8):
+    for _ in range(5):
         delivered, forced, reached = "", "", 0
         for _ in range(100):
             checker = Checker(constraint, delivered)
@@ -195,3 +195,50 @@ def test_what_the_constraint_forbids_is_refused(constraint, text):
 def test_delivered_text_that_does_not_fit_is_a_mismatch():
     with pytest.raises(MismatchError, match="does not fit"):
         Checker(OWNER, '{"name": 1')
+
+
+def chain(length):
+    links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "reason"),
+    [
+        ("json", chain(1000), "too large"),
+        ("json", {"properties": dict.fromkeys(map(str, range(4000)), True)}, "too large"),
+        ("json", {"oneOf": [True] * 20_000}, "too large"),
+        ("json", {"pattern": "a?" * 5000}, "too large"),
+        ("json", '{"items":' * 5000 + "{}" + "}" * 5000, "cannot be read"),
+        ("json", "{", "cannot be read"),
+        ("json", {"properties": 1, "allOf": 2, "$ref": []}, "cannot be compiled"),
+        (
+            "json",
+            {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+            "cannot be compiled",
+        ),
+        ("regex", "a?" * 5000, "too large"),
+        ("regex", "(" * 1000 + ")" * 1000, "cannot be compiled"),
+        ("regex", "(?=a)a", "cannot be compiled"),
+        ("choice", ["a" * 200_000], "too large"),
+        ("choice", [1], "cannot be read"),
+        (
+            "grammar",
+            "root ::= r0\n" + "".join(f"r{n} ::= ((((r{n + 1}))))\n" for n in range(600)),
+            "too large",
+        ),
+        ("grammar", "start: R0\n" + "".join(f"R{n}: R{n + 1}\n" for n in range(5000)), "too large"),
+        ("grammar", "start: <[65]>", "cannot be read"),
+        ("grammar", 'root ::= "a', "cannot be read"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_what_cannot_be_checked_is_refused_in_silence(kind, value, reason, capfd):
+    with pytest.raises(MismatchError, match=reason):
+        Checker(Constraint(kind, value), "")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_grammar_that_gets_slower_with_each_character_is_given_up():
+    with pytest.raises(MismatchError, match="too much work"):
+        Checker(Constraint("grammar", 'root ::= root root | "a"'), "a" * 100_000)

@@ -18,7 +18,7 @@ class Matcher:
     """Every method raises MismatchError once the grammar has proved to be too much work."""
 
     def __init__(self, grammar: str) -> None:
-        limits = LLParserLimits(max_lexer_states=20_000, max_grammar_size=100_000, verbose_errors=False)
+        limits = LLParserLimits(max_lexer_states=50_000, max_grammar_size=100_000, verbose_errors=False)
         self._matcher = LLMatcher(LLTokenizer("byte", slices=[]), grammar, log_level=0, limits=limits)
         self._credit = _RESERVE
         if self._matcher.is_error():
