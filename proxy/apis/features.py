@@ -16,12 +16,15 @@ class ReasoningTags:
 
 @dataclass(frozen=True, slots=True)
 class Features:
+    generates: bool = True  # An embedding model does not.
     strict: bool = False  # It refuses fields that it does not know, as releases before 0.6.4 do.
     counts: bool = False  # `continuous_usage_stats`
     returns_ids: bool = False  # `return_token_ids`
     chat_takes_ids: bool = False  # `kv_transfer_params.prompt_token_ids`
     reasons: bool = False  # It is known to have a reasoning parser.
     reasoning_tags: ReasoningTags | None = None
+    closed_routes: tuple[str, ...] = ()  # Those of /tokenize and /detokenize that did not answer.
+    omits_nulls: bool = False  # Its chunks leave out the keys that have no value, as the Rust frontend's do.
     fingerprint: str | None = None
     context: int | None = None
     # The server's own limits on an answer, each of which would start over at a cut.

@@ -17,8 +17,13 @@ Question = Callable[[str, dict[str, Any] | None], Awaitable[Reply]]
 _STREAMED = {"stream": True, "stream_options": RUNNING_USAGE, "return_token_ids": True, "temperature": 0}
 _IMPOSSIBLE = {"min_tokens": 2**30}
 _SOME_IDS = [100]  # In every vocabulary.
-_NAMED_LIMIT = re.compile(r"less than or equal to max_tokens=(\d{1,10})\b")
+# The second wording is the Rust frontend's.
+_NAMED_LIMIT = re.compile(
+    r"less than or equal to (?:`max_tokens`, got min_tokens=\d+, )?max_tokens=(\d{1,10})\b"
+)
 _FINGERPRINT = re.compile(rb'"system_fingerprint": ?"([ !#-[\]-~]{1,200})"')
+_REASONING = re.compile(rb'"reasoning(?:_content)?"')
+_REASONING_COUNT = b'"reasoning_tokens"'
 _PROBE_PROMPT = 16  # More tokens than the prompt "ping" can have.
 
 
@@ -34,7 +39,7 @@ LENIENT = Features(counts=True, returns_ids=True)
 
 
 async def discover(ask: Question, on_lenient: Callable[[], None]) -> Features:
-    """Costs two tokens at most. A strict engine generates none: a request of the wrong kind can kill it."""
+    """Costs three tokens at most. A strict engine generates none: the wrong request can kill it."""
     model, context = base_model(_decisive(await ask("/v1/models", None)))
     completion = {"model": model, "prompt": "ping", "max_tokens": 1, **_STREAMED}
     refusal = _decisive(await ask("/v1/completions", completion | _IMPOSSIBLE))
@@ -49,26 +54,58 @@ async def discover(ask: Question, on_lenient: Callable[[], None]) -> Features:
     # A request can crash a sleeping engine of an older release.
     if (parse_object((await ask("/is_sleeping", None)).body) or {}).get("is_sleeping") is True:
         raise UndecidedError
-    completion_reply = await ask("/v1/completions", completion)
+    return await _generate(ask, completion, await _try_tokenizer(ask, model, features))
+
+
+async def _try_tokenizer(ask: Question, model: str | None, features: Features) -> Features:
+    probe = {"model": model, "prompt": TAG_PROBE, "add_special_tokens": False}
+    ids = await _field_of(ask, "/tokenize", probe, "tokens")
+    text = await _field_of(ask, "/detokenize", {"model": model, "tokens": _SOME_IDS}, "prompt")
+    has_ids = isinstance(ids, list) and all(isinstance(token, int) for token in ids)
+    is_open = {"/tokenize": has_ids, "/detokenize": isinstance(text, str)}
+    return replace(
+        features,
+        reasoning_tags=find_tags(ids) if has_ids else None,
+        closed_routes=tuple(route for route in is_open if not is_open[route]),
+    )
+
+
+async def _generate(ask: Question, completion: dict[str, Any], features: Features) -> Features:
+    model, completion_reply = completion["model"], await ask("/v1/completions", completion)
     match completed := _first_chunk(completion_reply):
-        case {"choices": [{"prompt_token_ids": [_, *_] as prompt}]}:
-            returns_ids = True
+        case {"choices": [{"prompt_token_ids": [_, *_] as prompt} as choice]}:
+            returns_ids, omits_nulls = True, "logprobs" not in choice
         case _:
-            returns_ids, prompt = False, _SOME_IDS
+            returns_ids, omits_nulls, prompt = False, False, _SOME_IDS
     chat = _chat(model, "ping") | {"max_tokens": 1, "kv_transfer_params": {"prompt_token_ids": prompt}}
     chat_reply = await ask("/v1/chat/completions", chat | _STREAMED)
     chatted = _first_chunk(chat_reply)
+    if _REASONING_COUNT in completion_reply.body:
+        # The Rust frontend counts reasoning even where no parser runs, so only the reasoning itself tells.
+        reasons = bool(_REASONING.search(chat_reply.body)) or await _goes_on_reasoning(ask, model, features)
+    else:
+        reasons = bool(_REASONING.search(chat_reply.body)) or _REASONING_COUNT in chat_reply.body
     fingerprint = _FINGERPRINT.search(completion_reply.body)
     return replace(
         features,
+        generates="choices" in completed or "choices" in chatted,
         counts=bool(completed.get("usage") or chatted.get("usage")),
         returns_ids=returns_ids or bool(chatted.get("prompt_token_ids")),
         chat_takes_ids=chatted.get("prompt_token_ids") == prompt,
-        reasons=b'"reasoning' in chat_reply.body,
-        # Whatever `reasons` says: one token may be the start tag, which a parser does not show.
-        reasoning_tags=find_tags(await _tokenize(ask, model, TAG_PROBE)),
+        reasons=reasons,
+        omits_nulls=omits_nulls,
         fingerprint=fingerprint[1].decode() if fingerprint else None,
     )
+
+
+async def _goes_on_reasoning(ask: Question, model: str | None, features: Features) -> bool:
+    """Whether the token after an open start tag comes as reasoning."""
+    if features.reasoning_tags is None:
+        return False
+    chat = _chat(model, "ping") | {"continue_final_message": True, "add_generation_prompt": False}
+    chat["messages"].append({"role": "assistant", "content": f"{features.reasoning_tags.start}I need to"})
+    reply = await ask("/v1/chat/completions", chat | {"max_tokens": 1} | _STREAMED)
+    return bool(_REASONING.search(reply.body))
 
 
 def _decisive(reply: Reply) -> Reply:
@@ -93,16 +130,12 @@ def _chat(model: str | None, question: str) -> dict[str, Any]:
     return {"model": model, "messages": [{"role": "user", "content": question}]}
 
 
-async def _tokenize(ask: Question, model: str | None, text: str) -> list[int]:
-    """Nothing if the engine, or something in front of it, does not serve /tokenize."""
+async def _field_of(ask: Question, path: str, body: dict[str, Any], name: str) -> Any:
+    """None if the engine, or something in front of it, does not serve this route."""
     try:
-        reply = await ask("/tokenize", {"model": model, "prompt": text, "add_special_tokens": False})
+        return (parse_object((await ask(path, body)).body) or {}).get(name)
     except NoReplyError:
-        return []
-    match parse_object(reply.body):
-        case {"tokens": list(ids)} if all(isinstance(token, int) for token in ids):
-            return ids
-    return []
+        return None
 
 
 async def _limit_for(ask: Question, path: str, body: dict[str, Any]) -> int | None:
