@@ -17,7 +17,7 @@ from proxy.cli.output import CommandError, Exit, Json, duration, local_time, pri
 from proxy.cli.tables import text
 
 RECONNECT_AFTER = 1.0
-MODELS_SHOWN, NOTES_SHOWN, LONG_TABLE = 2, 5, 15
+MODELS_SHOWN, NAMES_SHOWN, NOTES_SHOWN, LONG_TABLE = 2, 5, 5, 15
 _STYLES = {"ready": "green", "ok": "green", "dead": "red", "failed": "red", "down": "red"}
 _COLUMNS = ("backend", "state", "for", "requests", "models", "reason")
 
@@ -91,7 +91,7 @@ def _essentials(status: Json) -> object:
     ]
     pids = [each["pid"] for each in status.get("processes", ())]
     notes = ("paused_since", "restarts", "last_reload", "saturation", "last_upgrade")
-    return backends, pids, *map(status.get, notes)
+    return backends, _warned(status), pids, *map(status.get, notes)
 
 
 def _render(status: Json, *, notes_first: bool = False) -> RenderableType:
@@ -109,6 +109,7 @@ def _render(status: Json, *, notes_first: bool = False) -> RenderableType:
     notes = list(_backend_notes(status))
     if hidden := len(notes[NOTES_SHOWN:]):
         notes[NOTES_SHOWN:] = [text(""), text(f"And {hidden} more: see `lifeline incidents`, or --json.")]
+    notes += _resume_notes(status)
     if notes_first:
         return Group(*head, *notes, *table)
     # A long table scrolls the headline off the screen.
@@ -187,6 +188,22 @@ def _process_notes(status: Json) -> Iterator[str]:
 
 def _workers(number: int) -> str:
     return f"{number} worker{'s' * (number != 1)}"
+
+
+def _warned(status: Json) -> dict[str, list[str]]:
+    """The backends that have each warning, since replicas are mostly alike."""
+    names: dict[str, list[str]] = {}
+    for backend in status["backends"]:
+        for warning in backend.get("resume_warnings", ()):  # An older Lifeline gives none.
+            names.setdefault(warning, []).append(backend["name"])
+    return names
+
+
+def _resume_notes(status: Json) -> Iterator[RenderableType]:
+    for warning, names in _warned(status).items():
+        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+        title = text(f"Resuming on {', '.join(names[:NAMES_SHOWN])}{more}", "bold")
+        yield Group(text(""), title, Padding(text(warning), (0, 2), expand=False))
 
 
 def _backend_notes(status: Json) -> Iterator[RenderableType]:

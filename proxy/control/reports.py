@@ -41,6 +41,7 @@ def hear_reports(
         incidents.note_suspect(backend, said.request_id, said.fingerprint, said.verdict, said.key)
 
     about_backend(messages.Failed, lambda backend, said: backend.report(said.failure, said.at))
+    about_backend(messages.Learned, lambda backend, said: backend.report_features(said.features))
     about_backend(messages.SidecarSaid, lambda backend, said: backend.report_sidecar(said.report))
     about_backend(messages.WantProbes, lambda backend, said: backend.request_probes(canary=said.canary))
     about_backend(messages.Condemn, lambda backend, said: backend.condemn(said.reason))

@@ -73,6 +73,11 @@ class Directory:
         cards = json.dumps(known.cards).encode()
         return Listed(backend.column, cards, known.wants_key, known.allows_any_origin, known.key_changes)
 
+    def lacks_key(self, backend: Backend) -> bool:
+        """Whether the engine wants a key, and has not accepted Lifeline's."""
+        known = self._listings[backend]
+        return known.wants_key and digest(backend.authorization or "") not in known.accepted
+
     def learn(self, backend: Backend, news: Listed) -> None:
         """From another process."""
         listing = self._listings[backend]

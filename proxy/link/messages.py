@@ -9,6 +9,7 @@ from enum import StrEnum
 from msgspec import Raw, Struct
 
 from proxy.apis.failures import Failure
+from proxy.apis.features import Features
 from proxy.apis.hop import Report
 from proxy.link.incidents import Result
 from proxy.link.quarantine import QuarantineEntry
@@ -96,6 +97,14 @@ class Failed(Struct):
     run: int
     failure: Failure
     at: float
+
+
+class Learned(Struct):
+    """What the engine of this run accepts. It is said again to each new control."""
+
+    backend: int
+    run: int
+    features: Features
 
 
 class SidecarSaid(Struct):

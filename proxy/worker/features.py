@@ -1,6 +1,7 @@
-"""Keeps each backend's features, and asks again after each of its deaths."""
+"""Keeps each backend's features, tells control of them, and asks again after each of its deaths."""
 
 import asyncio
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -12,6 +13,7 @@ from proxy.apis.features import Features
 from proxy.engine.client import EngineClient, NoReplyError, Reply
 from proxy.engine.features import LENIENT, UndecidedError, discover
 from proxy.link.backend import Backend, Change
+from proxy.link.messages import Learned
 from proxy.link.per_backend import PerBackend
 from proxy.policy.state import UP, State
 
@@ -29,9 +31,12 @@ class _Entry:
 
 
 class FeatureCache:
-    def __init__(self, client: EngineClient, log: FilteringBoundLogger, *, eager: bool) -> None:
+    def __init__(
+        self, client: EngineClient, tell: Callable[[Learned], None], log: FilteringBoundLogger, *, eager: bool
+    ) -> None:
         self._eager = eager  # Whether to ask before a stream needs the answer.
         self._client = client
+        self._tell = tell
         self._log = log
         self._entries = PerBackend(_Entry)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -63,6 +68,11 @@ class FeatureCache:
             if is_own:
                 break
         return entry.features or entry.guess
+
+    def report(self, backends: Iterable[Backend]) -> None:
+        for backend in backends:
+            if features := self._entries[backend].features:
+                self._tell(Learned(backend.column, backend.traffic.run, features))
 
     def forget(self, backend: Backend) -> None:
         entry = self._entries.pop(backend)
@@ -96,6 +106,7 @@ class FeatureCache:
             if not (isinstance(error, UndecidedError) and error.wants_key):
                 entry.not_before = monotonic() + PAUSE_AFTER_FAILURE
         else:
+            self.report([backend])
             self._log.info(
                 "engine features learned",
                 backend=backend.name,

@@ -56,7 +56,7 @@ class Worker:
         self._directory = directory = Directory(fleet, client)
         self._routes = RouteTable(settings.routes.allow)
         self._tracer = open_tracer(settings.tracing, logs)
-        self._features = FeatureCache(client, logs.log, eager=settings.resume.mode != "off")
+        self._features = FeatureCache(client, control.send, logs.log, eager=settings.resume.mode != "off")
         self.descriptors = Descriptors(lambda: len(fleet.backends), logs.log.warning)  # For features.
         self.in_flight = InFlight(self.descriptors, table)
         self._upstream = Upstream(settings.retry.connect_timeout, self.descriptors)
@@ -87,6 +87,7 @@ class Worker:
             recorder=recorder,
         )
         directory.subscribe(control.send)
+        control.on_new_control(lambda: self._features.report(fleet.backends))
         fleet.on(Listed, directory.learn)
         fleet.on(ExcuseDeath, lambda backend, _: poison.excuse_death(backend))
         fleet.subscribe(self._features.on_change)

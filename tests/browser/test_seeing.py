@@ -126,6 +126,14 @@ async def test_a_frozen_only_engine_shows_as_an_outage(stage, visitor):
     await expect(headline(page)).to_have_text("The backend is ready")
 
 
+async def test_what_engines_lack_for_a_resume_is_told_once(stage, visitor):
+    proxy = await stage.serve(*await stage.simulators(2, "--era", "0.6"))
+    page = await visitor.open(proxy.admin_url)
+    await expect(page.locator(".notice")).to_have_text(
+        re.compile(r"Resuming on backend-0 and backend-1: The engine returns no token ids.*Upgrade vLLM\.$")
+    )
+
+
 async def test_a_failed_upgrade_and_a_saturated_worker_are_told(stage, visitor):
     proxy = await stage.serve(await stage.simulator())
     page = await visitor.open(proxy.admin_url)

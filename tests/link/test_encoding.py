@@ -9,6 +9,7 @@ import pytest
 from msgspec import Struct
 
 from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.features import Features, ReasoningTags
 from proxy.apis.hop import Relayed, Report
 from proxy.config import Live, Settings
 from proxy.config.credentials import digest, load_credentials
@@ -67,6 +68,7 @@ MESSAGES = [
     m.FleetChanged(),
     m.QuarantineList([ENTRY]),
     m.Failed(4, RUN, FAILURE, 1.0),
+    m.Learned(4, RUN, Features(reasoning_tags=ReasoningTags("<a>", "</a>", 7), closed_routes=("/tokenize",))),
     m.SidecarSaid(4, REPORT),
     m.WantProbes(4, True),
     m.Condemn(4, RUN, "it leaks"),

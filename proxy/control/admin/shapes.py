@@ -71,7 +71,10 @@ class Loading(Struct):
 
 
 class BackendStatus(Struct):
-    """`incident` is its latest, even if it is over. `actions` apply now. `models` holds at most 100."""
+    """`incident` is its latest, even if it is over. `actions` apply now. `models` holds at most 100.
+
+    Each of `resume_warnings` says what its engine lacks that a resume needs, and what to do.
+    """
 
     name: str
     url: str
@@ -92,6 +95,7 @@ class BackendStatus(Struct):
     ready_in: float | None
     incident: IncidentSummary | None
     advice: str | None
+    resume_warnings: list[str]
     actions: list[BackendAction]
 
 

@@ -17,6 +17,7 @@ from proxy.control.admin.advice import (
 )
 from proxy.control.admin.events import Events
 from proxy.control.admin.restarts import Restarts
+from proxy.control.admin.resume_warnings import resume_warnings
 from proxy.control.admin.shapes import (
     BackendStatus,
     IncidentSummary,
@@ -110,6 +111,7 @@ class FleetStatus:
         driver_error = supervisor.trouble if supervisor and backend.state in DOWN else None
         only_observes = self._live.settings.restart.mode == "observe"
         may_restart = supervisor is not None and not self._restarts.has_ahead(replica)
+        lacks_key = backend.state in UP and self._published.directory.lacks_key(backend)
         return BackendStatus(
             name=backend.name,
             url=backend.url,
@@ -130,6 +132,9 @@ class FleetStatus:
             ready_in=_ready_in(backend),
             incident=IncidentSummary.of(incident) if incident else None,
             advice=advice_for(backend, has_driver=supervisor is not None, only_observes=only_observes),
+            resume_warnings=resume_warnings(
+                backend.features, self._live.settings.resume.mode, lacks_key=lacks_key
+            ),
             actions=actions_for(backend, may_restart=may_restart),
         )
 

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.features import Features
 from proxy.apis.hop import Report
 from proxy.control.fleet.evidence import EvidenceRecorder
 from proxy.diagnose.diagnosis import Diagnosis
@@ -38,6 +39,7 @@ class ManagedBackend(Backend):
         self.is_condemned = False  # It is to be restarted even if it answers.
         self.spared_until = NEVER  # An operator's own restart may be under way: see `spare`.
         self.fallbacks = Fallbacks()
+        self.features: Features | None = None  # Of this run, once a worker has learned them.
         self._fleet = fleet
         self._evidence = EvidenceRecorder(observed, self._traffic)
         self._listeners: list[Callable[[Change], None]] = []
@@ -108,6 +110,7 @@ class ManagedBackend(Backend):
 
     def begin_run(self, observed: Observations) -> None:
         """What was known of the engine so far no longer counts."""
+        self.features = None
         self._traffic = Traffic(self._fleet.table, self.column, new_run(), self._traffic)
         self._evidence = EvidenceRecorder(observed, self._traffic)
         self._fleet.note_edit(self)
@@ -145,6 +148,9 @@ class ManagedBackend(Backend):
             self.change_state(State.SUSPECT, f"a request failed: {failure.detail}")
             self._evidence.record_suspicion(at or monotonic())
             self.request_probes(canary=True)
+
+    def report_features(self, features: Features) -> None:
+        self.features = features
 
     def report_sidecar(self, report: Report | None) -> None:
         before, last = self.sidecar, self._last_report

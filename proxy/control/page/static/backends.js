@@ -190,6 +190,7 @@ function details(backend) {
     facts({
       Reason: capital(backend.reason),
       "What to do": backend.advice && prose(backend.advice),
+      Resuming: backend.resume_warnings?.length > 0 && prose(backend.resume_warnings.join(" ")),
       Address: backend.url,
       Models: backend.models.join(", "),
       Driver: backend.state !== "left" && (backend.driver ?? "none: Lifeline cannot restart it"),

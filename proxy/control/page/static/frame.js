@@ -79,8 +79,17 @@ export function notices() {
     reload?.outdated.length > 0 &&
       warn("outdated", `The new settings are not in force for ${names(reload.outdated)}.`),
     degraded.length > 0 && warn("fallbacks", `Running with fallback settings: ${names(degraded)}.`),
+    resumeNotices(backends),
     restarts.map(restartNotice),
   ];
+}
+
+/** One for each warning, since replicas are mostly alike. */
+function resumeNotices(backends) {
+  return [...new Set(backends.flatMap((each) => each.resume_warnings ?? []))].map((warning) => {
+    const warned = backends.filter((each) => each.resume_warnings.includes(warning)).map((each) => each.name);
+    return notice(warning, "warn", "warning", prose(`Resuming on ${names(warned)}: ${warning}`));
+  });
 }
 
 function restartNotice(restart) {
