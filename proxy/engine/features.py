@@ -102,9 +102,10 @@ async def _goes_on_reasoning(ask: Question, model: str | None, features: Feature
     """Whether the token after an open start tag comes as reasoning."""
     if features.reasoning_tags is None:
         return False
-    chat = _chat(model, "ping") | {"continue_final_message": True, "add_generation_prompt": False}
+    chat = _chat(model, "ping")
     chat["messages"].append({"role": "assistant", "content": f"{features.reasoning_tags.start}I need to"})
-    reply = await ask("/v1/chat/completions", chat | {"max_tokens": 1} | _STREAMED)
+    chat |= {"continue_final_message": True, "add_generation_prompt": False, "max_tokens": 1}
+    reply = await ask("/v1/chat/completions", chat | _STREAMED)
     return bool(_REASONING.search(reply.body))
 
 
