@@ -1,18 +1,20 @@
 """OpenAI's chat completions API."""
 
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from proxy.apis.choices import BORROWED_PROMPT_IDS, SPENT_FIELDS, ChoicesRequest, ResumableChoices
 from proxy.apis.client_json import first_byte, split, write_ids, write_value
 from proxy.apis.codec import LegContext
 from proxy.apis.conversation import Message
-from proxy.apis.events import REASONING, TEXT, Channel, Delta, Kind
+from proxy.apis.events import END_OF_REASONING, REASONING, TEXT, Channel, Delta, Kind
 from proxy.apis.failures import MismatchError
-from proxy.apis.features import Features
+from proxy.apis.features import Features, ReasoningTags
 from proxy.apis.http import Request
 from proxy.apis.keep_alive import ChatKeepAlive
 from proxy.apis.nesting import UNREADABLE
@@ -23,6 +25,10 @@ _REASONING_KEYS = ("reasoning", "reasoning_content")  # Releases use either, or 
 _NOT_TEXT = frozenset({"role", "tool_calls", *_REASONING_KEYS})
 _CALL_KEYS = {"name": Kind.CALL_NAME, "arguments": Kind.CALL_ARGUMENTS}
 _TEMPLATE_FIELDS = ("tools", "documents", "chat_template", "chat_template_kwargs")
+_PROMPT_FIELDS = (
+    *("messages", "tools", "chat_template", "chat_template_kwargs", "mm_processor_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+)
 _CHAT_ONLY = (
     *("messages", "tool_choice", "parallel_tool_calls", "top_logprobs", "max_completion_tokens"),
     *("add_generation_prompt", "continue_final_message", *_TEMPLATE_FIELDS),
@@ -40,25 +46,49 @@ class ChatRequest(ChoicesRequest):
         super().__init__(request)
         params, tool_choice = self.params, self.read("tool_choice")
         self.offers_tools = self.sets("tools") and tool_choice != "none"
-        self.has_grammar |= self.offers_tools and tool_choice not in (None, "auto")
+        # Under a grammar, that field also tells the engine not to wait for the reasoning's end.
+        is_constrained = self.has_grammar or (self.offers_tools and tool_choice not in (None, "auto"))
+        self._hides_reasoning = params.include_reasoning is False and not is_constrained
         self.shows_tokens = bool(params.logprobs or params.return_token_ids)
         self.max_tokens = params.max_completion_tokens or params.max_tokens
 
     def added_fields(self, engine: Features) -> AddedFields:
         # Before 0.13, ids alone do not give the count.
         ids_suffice = engine.returns_ids and engine.chat_takes_ids
-        return self._ask_for(engine, ids=engine.returns_ids, usage=not ids_suffice)
+        added = self._ask_for(engine, ids=engine.returns_ids, usage=not ids_suffice)
+        if self._hides_reasoning and engine.returns_ids:  # The engine would hide the ids too.
+            return replace(added, fields=added.fields | {"include_reasoning": True}, reasoning=True)
+        return added
+
+    def can_rebuild_ids(self, delivered: Delivered, engine: Features) -> bool:
+        if engine.strict or self.shows_tokens or self.sets("truncate_prompt_tokens"):
+            return False
+        if delivered.reasoning:
+            return engine.reasoning_tags is not None
+        return engine.returns_ids and not delivered.is_counted
+
+    async def tokenize_prompt(self, tokenize: Tokenize) -> list[int]:
+        fields = {name: self.read(name) for name in _PROMPT_FIELDS if self.read(name) is not None}
+        options = fields.get("chat_template_kwargs", {})
+        if effort := self.read("reasoning_effort"):  # /tokenize knows it only in the template's terms.
+            options = {"enable_thinking": effort != "none", **options, "reasoning_effort": effort}
+        if documents := self.read("documents"):
+            options = options | {"documents": documents}
+        return await tokenize(fields | ({"chat_template_kwargs": options} if options else {}))
 
     def tokens_are_safe(self, delivered: Delivered, engine: Features) -> bool:
         if self._has_media:
             # Ids can be passed only as their text here. That may not match, so plain content goes by text.
             return delivered.reasoning
-        return engine.chat_takes_ids or not (delivered.reasoning or self.offers_tools)
+        if engine.chat_takes_ids:
+            return True
+        if engine.reasoning_tags is None and delivered.reasoning:
+            return True  # As with media, unless it is through with reasoning and can call no tool.
+        return delivered.is_reasoning or not self.offers_tools
 
     def text_is_safe(self, delivered: Delivered, engine: Features) -> bool:
         params = self.params
-        # Only an engine with a reasoning parser withholds ids. What it has thought is not in the text.
-        if params.include_reasoning is False and not delivered.has_all_ids and not engine.strict:
+        if delivered.reasoning and engine.reasoning_tags is None:
             return False
         if (self.max_tokens or self.min_tokens or params.stream_options) and not delivered.is_counted:
             return False
@@ -72,18 +102,23 @@ class ChatRequest(ChoicesRequest):
     def token_limit(self, engine: Features) -> int | None:
         return self.max_tokens or engine.chat_default_limit
 
-    def prompt_from_ids(self, ids: list[int], answer: str, engine: Features) -> NewPrompt:
-        if self._has_media:
-            return self._as_chat(self._with_prefill(answer), len(ids))
-        if engine.chat_takes_ids:
-            return self._as_chat({"kv_transfer_params": {"prompt_token_ids": write_ids(ids)}}, len(ids))
-        return self._via_completions(ids, engine)
+    def prompt_from_ids(
+        self, ids: list[int], answer: str, engine: Features, *, is_reasoning: bool
+    ) -> NewPrompt:
+        if not self._has_media:
+            if engine.chat_takes_ids:
+                return self._as_chat({"kv_transfer_params": {"prompt_token_ids": write_ids(ids)}}, len(ids))
+            if is_reasoning and engine.reasoning_tags:
+                return self._via_completions(ids, engine, engine.reasoning_tags)
+            if not (is_reasoning or self.offers_tools):
+                return self._via_completions(ids, engine)
+        return self._as_chat(self._with_prefill(answer), len(ids))
 
     async def prompt_from_text(
         self, answer: str, prompt_tokens: int | None, engine: Features, tokenize: Tokenize
     ) -> NewPrompt:
         if not engine.strict:
-            kept = answer.rstrip()  # Some templates trim a message and some do not, so Lifeline does.
+            kept = answer if await self._keeps_spaces(answer, tokenize) else answer.rstrip()
             return self._as_chat(self._with_prefill(kept), None, answer[len(kept) :])
         names = [name for name in ("messages", "add_generation_prompt") if name in self._fields]
         adds_bos = bool(self.read("add_special_tokens"))
@@ -92,6 +127,15 @@ class ChatRequest(ChoicesRequest):
             raise MismatchError("/tokenize renders another prompt", engine_refused=True)
         ids += await tokenize({"prompt": answer, "add_special_tokens": False})
         return self._via_completions(ids, engine)
+
+    async def _keeps_spaces(self, answer: str, tokenize: Tokenize) -> bool:
+        """Some templates trim a message and some do not. Where that is unknown, Lifeline does."""
+        if answer == answer.rstrip() or self._has_media:
+            return False
+        with suppress(MismatchError):
+            whole, trimmed = (self.changed(self._with_prefill(text)) for text in (answer, answer.rstrip()))
+            return await whole.tokenize_prompt(tokenize) != await trimmed.tokenize_prompt(tokenize)
+        return False
 
     @cached_property
     def _has_media(self) -> bool:
@@ -119,14 +163,20 @@ class ChatRequest(ChoicesRequest):
         limit_fields = [name for name in ("max_tokens", "max_completion_tokens") if self.sets(name)]
         return NewPrompt(SPENT_FIELDS | changes, length, limit_fields or ["max_tokens"], trimmed=trimmed)
 
-    def _via_completions(self, ids: list[int], engine: Features) -> NewPrompt:
-        """For engines whose chat route cannot take up an answer."""
+    def _via_completions(
+        self, ids: list[int], engine: Features, tags: ReasoningTags | None = None
+    ) -> NewPrompt:
+        """For engines whose chat route cannot take up an answer. With `tags`, it ends with the reasoning."""
         top = self.params.top_logprobs or 0
         changes: Document = SPENT_FIELDS | dict.fromkeys(_CHAT_ONLY, msgspec.UNSET)
         changes |= {"prompt": write_ids(ids), "logprobs": top if self.params.logprobs else msgspec.UNSET}
         if engine.strict and "temperature" not in self._fields:
             changes["temperature"] = _OLD_CHAT_TEMPERATURE
-        target, translate = self.request.target.replace(b"/chat/", b"/", 1), partial(_completion_to_chat, top)
+        if tags:  # `min_tokens` would forbid the tag.
+            stop_ids = [*(self.read("stop_token_ids") or ()), tags.end_id]
+            changes |= {"stop_token_ids": stop_ids, "min_tokens": msgspec.UNSET}
+        target = self.request.target.replace(b"/chat/", b"/", 1)
+        translate = partial(_completion_to_chat, top, tags)
         return NewPrompt(changes, len(ids), needs_limit=True, target=target, translate=translate)
 
 
@@ -134,6 +184,7 @@ class Chat(ResumableChoices):
     path = "/v1/chat/completions"
     keep_alive_type = ChatKeepAlive
     request_type = ChatRequest
+    has_reasoning = True
 
     def _read_parts(self, choice: Document) -> dict[Channel, str]:
         body = choice["delta"]
@@ -155,18 +206,25 @@ class Chat(ResumableChoices):
         body = choice["delta"]
         if REASONING in delta.parts and "reasoning_keys" not in leg.notes:
             leg.notes["reasoning_keys"] = [key for key in _REASONING_KEYS if body.get(key)]
-        if not leg.is_resumed:
-            return
-        parts = dict(delta.parts)
-        calls = [call for call in body.get("tool_calls") or () if _write_call(call, parts)]
-        # What is left of the engine's own are its empty values.
-        body = {key: value for key, value in body.items() if not value and key != "role"}
-        for channel, text in parts.items():
-            if channel == REASONING:
-                body |= dict.fromkeys(leg.notes["reasoning_keys"], text)
-            elif channel[0] is Kind.TEXT:
-                body["content" if channel == TEXT else channel[1]] = text
-        choice["delta"] = body | {"tool_calls": calls} if calls else body
+        if leg.is_resumed:
+            choice["delta"] = body = _rewritten(body, dict(delta.parts), leg.notes)
+        if leg.added.reasoning:
+            for key in body.keys() & _REASONING_KEYS:
+                del body[key]
+            if leg.engine.reasons or "reasoning_keys" in leg.notes:  # These would give it away.
+                choice |= dict.fromkeys(choice.keys() & ("logprobs", "token_ids"))
+
+
+def _rewritten(body: Document, parts: dict[Channel, str], notes: Document) -> Document:
+    calls = [call for call in body.get("tool_calls") or () if _write_call(call, parts)]
+    # What is left of the engine's own are its empty values.
+    body = {key: value for key, value in body.items() if not value and key != "role"}
+    for channel, text in parts.items():
+        if channel == REASONING:
+            body |= dict.fromkeys(notes["reasoning_keys"], text)
+        elif channel[0] is Kind.TEXT:
+            body["content" if channel == TEXT else str(channel[1])] = text
+    return body | {"tool_calls": calls} if calls else body
 
 
 def _write_call(call: Document, parts: dict[Channel, str]) -> bool:
@@ -181,20 +239,23 @@ def _write_call(call: Document, parts: dict[Channel, str]) -> bool:
     return bool(call.get("id") or any(map(function.get, _CALL_KEYS)))
 
 
-def _completion_to_chat(top_logprobs: int, chunk: Document) -> None:
+def _completion_to_chat(top_logprobs: int, tags: ReasoningTags | None, chunk: Document) -> None:
     chunk["object"] = "chat.completion.chunk"
     if chunk.get("usage") is None:
         chunk.pop("usage", None)
     for place, choice in enumerate(chunk["choices"]):
-        finish = choice.get("finish_reason")
+        finish, text = choice.get("finish_reason"), choice.get("text") or ""
+        ending = {"stop_reason": choice.get("stop_reason")} if finish else {}
+        if tags and choice.get("stop_reason") == tags.end_id:
+            finish, text, ending = END_OF_REASONING, text.removesuffix(tags.end), {}
         if prompt := choice.get("prompt_token_ids"):
             chunk[BORROWED_PROMPT_IDS] = prompt
         chunk["choices"][place] = {
             "index": choice.get("index", 0),
-            "delta": {"content": choice.get("text") or ""},
+            "delta": {"content": text} if tags is None else {"reasoning": text} if text else {},
             "logprobs": _chat_logprobs(choice.get("logprobs"), top_logprobs),
             "finish_reason": finish,
-            **({"stop_reason": choice.get("stop_reason")} if finish else {}),
+            **ending,
             **({"token_ids": choice["token_ids"]} if "token_ids" in choice else {}),
         }
 

@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from typing import Self, get_args
 
 import msgspec
 from pydantic import BaseModel
@@ -12,6 +13,7 @@ from proxy.apis.codec import ABORTED, MARKED_FAILED, Codec, LegContext, Meaning,
 from proxy.apis.events import Channel, Delta, Event, Usage
 from proxy.apis.failures import Failure
 from proxy.apis.features import RUNNING_USAGE, Features
+from proxy.apis.grammar import Constraint, ConstraintKind
 from proxy.apis.http import Request
 from proxy.apis.parsed_request import AddedFields, Delivered, Document, ParsedRequest, Sampling
 
@@ -19,16 +21,15 @@ from proxy.apis.parsed_request import AddedFields, Delivered, Document, ParsedRe
 SPENT_FIELDS = dict.fromkeys(
     ("echo", "truncate_prompt_tokens", "prompt_logprobs", "return_prompt_text"), msgspec.UNSET
 )
-_GRAMMAR_FIELDS = (
-    *("structured_outputs", "guided_json", "guided_regex"),
-    *("guided_choice", "guided_grammar", "structural_tag"),
-)
+_CONSTRAINT_KINDS = get_args(ConstraintKind)
+_GRAMMAR_FIELDS = ("structured_outputs", "structural_tag", *(f"guided_{kind}" for kind in _CONSTRAINT_KINDS))
+_ANY_OBJECT = Constraint("json", {"type": "object"})
 # Each makes the answer depend on more than a prompt that Lifeline can write.
 _REPLAY_ONLY_FIELDS = ("use_beam_search", "prompt_embeds", "kv_transfer_params", "mm_payload", "suffix")
 # After a cut, Lifeline searches each token for the stop strings. With more bytes of them, it only replays.
 _LONGEST_STOP_FIELD = 4096
 BORROWED_PROMPT_IDS = "lifeline_prompt_ids"  # Of a translated chunk, until it is decoded.
-_IDENTITY = ("id", "created", "model")
+_IDENTITY = ("id", "object", "created", "model")
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids" *: *(?=\[ *\d)')
 
 
@@ -72,15 +73,46 @@ class ChoicesRequest(ParsedRequest):
         form = self.read("response_format")
         is_formatted = isinstance(form, dict) and form.get("type") not in (None, "text")
         self.has_grammar = is_formatted or any(map(self.sets, fields.keys() & _GRAMMAR_FIELDS))
-        self.has_one_choice = (params.n or 1) == 1 and self._has_one_prompt()
+        self.choices_per_prompt = params.n or 1
         needs_replay = has_endless_stops or any(map(self.sets, fields.keys() & _REPLAY_ONLY_FIELDS))
-        self.can_be_continued = self.has_one_choice and (params.best_of or 1) == 1 and not needs_replay
+        self.can_be_continued = (params.best_of or 0) <= self.choices_per_prompt and not needs_replay
+
+    def for_choice(self, choice: int) -> Self:
+        return self.changed(self._only(choice)) if self.choices > 1 else self
+
+    def read_constraint(self) -> Constraint | None:
+        """None also if it has several, since releases differ in which of them counts."""
+        found: list[Constraint | None] = []
+        match self.read("response_format"):
+            case {"type": "json_schema", "json_schema": {"schema": schema}}:
+                found.append(Constraint("json", schema))
+            case {"type": kind} if kind != "text":
+                found.append(_ANY_OBJECT if kind == "json_object" else None)
+        given = self.read("structured_outputs")
+        given = given if isinstance(given, dict) else {}
+        found += [_ANY_OBJECT] * bool(given.get("json_object"))
+        found += [None] * bool(given.get("structural_tag") or self.sets("structural_tag"))
+        for kind in _CONSTRAINT_KINDS:
+            values = given.get(kind), self.read(f"guided_{kind}")
+            found += [Constraint(kind, value) for value in values if value is not None]
+        return found[0] if len(found) == 1 else None
+
+    def without_constraint(self) -> Self:
+        changes: Document = dict.fromkeys(("response_format", *_GRAMMAR_FIELDS), msgspec.UNSET)
+        # Its text has begun, so the answer is no call.
+        return self.changed(changes | ({"tool_choice": "none"} if self.offers_tools else {}))
+
+    def constrain_to(self, regex: str, engine: Features) -> Document:
+        return {"guided_regex": regex} if engine.strict else {"structured_outputs": {"regex": regex}}
 
     def text_is_safe(self, delivered: Delivered, engine: Features) -> bool:
         return not self.sets("truncate_prompt_tokens")
 
-    def _has_one_prompt(self) -> bool:
-        return True
+    def _only(self, choice: int) -> Document:
+        changes: Document = dict.fromkeys(("n", "best_of"), msgspec.UNSET)
+        if (seed := self.params.seed) not in (None, -1):
+            changes["seed"] = seed + choice % self.choices_per_prompt  # As vLLM seeds them.
+        return changes
 
     def _ask_for(self, engine: Features, *, ids: bool, usage: bool) -> AddedFields:
         """Asks for ids and for running usage, unless the client has."""
@@ -124,6 +156,8 @@ class Choices(Codec):
 
 
 class ResumableChoices(Choices, ResumableCodec):
+    has_reasoning = False
+
     def decode(self, document: Document) -> Event:
         prompt_ids = document.pop(BORROWED_PROMPT_IDS, None) or document.get("prompt_token_ids")
         event = Event([], document.get("model") or "", prompt_ids)
@@ -131,9 +165,12 @@ class ResumableChoices(Choices, ResumableCodec):
             parts, ids = self._read_parts(choice), choice.get("token_ids")
             logprobs = choice.get("logprobs")
             entries = len(logprobs.get("content") or logprobs.get("tokens") or ()) if logprobs else 0
-            event.deltas.append(
-                Delta(parts, choice.get("index", 0), ids, entries, choice.get("finish_reason"))
-            )
+            delta = Delta(parts, choice.get("index", 0), ids, entries, choice.get("finish_reason"))
+            if delta.finish and isinstance(stop := choice.get("stop_reason"), str):
+                delta.stop_string = stop
+            if calls := choice.get("delta", {}).get("tool_calls"):
+                delta.call_ids = {call.get("index", 0): call["id"] for call in calls if call.get("id")}
+            event.deltas.append(delta)
             event.prompt_ids = event.prompt_ids or choice.get("prompt_token_ids")
         if usage := document.get("usage"):
             event.usage = Usage(usage.get("prompt_tokens"), usage.get("completion_tokens") or 0)
@@ -148,21 +185,23 @@ class ResumableChoices(Choices, ResumableCodec):
             if leg.is_resumed:
                 _write_tokens_and_finish(delta, choice)
             if leg.added.ids or (leg.is_resumed and not delta.is_first):
-                _blank(choice, "prompt_token_ids")
+                _blank(choice, "prompt_token_ids", leg)
             self._write_choice(delta, choice, leg)
         if leg.added.ids or leg.is_resumed:
-            _blank(document, "prompt_token_ids")
+            _blank(document, "prompt_token_ids", leg)
         if leg.is_continued and document.get("usage"):
             _write_usage(event.usage, document)
         return self._remove_traces(event, document, leg)
 
-    def encode_end(self, usage: Usage | None, last: Document, leg: LegContext) -> bytes:
+    def encode_end(self, usage: Usage | None, leg: LegContext) -> bytes:
         assert isinstance(leg.request, ChoicesRequest)
         options, done = leg.request.params.stream_options, sse.encode_event(b"[DONE]")
         if usage is None or not (options and options.include_usage):
             return done
-        details = {"completion_tokens_details": {"reasoning_tokens": 0}} if usage.reasoning else {}
-        chunk = {**leg.notes["identity"], "object": last.get("object"), "choices": [], "usage": details}
+        counts_reasoning = leg.engine.reasons and self.has_reasoning
+        details = {"completion_tokens_details": {"reasoning_tokens": 0}} if counts_reasoning else {}
+        chunk = {**leg.notes["identity"], "choices": [], "usage": details}
+        chunk |= {"system_fingerprint": leg.engine.fingerprint} if leg.engine.fingerprint else {}
         _write_usage(usage, chunk)
         return sse.encode_event(msgspec.json.encode(chunk)) + done
 
@@ -190,7 +229,7 @@ class ResumableChoices(Choices, ResumableCodec):
         """Returns whether a stream without the added fields would hold this chunk at all."""
         added = leg.added
         if not chunk["choices"]:
-            return not added.final_usage
+            return not added.final_usage and leg.choice is None
         choice = chunk["choices"][0]
         finish = choice.get("finish_reason")
         is_wanted = finish and event.usage and event.usage.is_only_total and not added.final_usage
@@ -200,9 +239,12 @@ class ResumableChoices(Choices, ResumableCodec):
                 del chunk["usage"]
         if finish and added.final_usage and leg.engine.fingerprint:
             chunk["system_fingerprint"] = leg.engine.fingerprint  # Asking for usage moves it to that chunk.
-        if not added.ids:
+        if added.ids:
+            if choice.get("token_ids") == [] and choice.get("text") == "" and not finish:
+                return False  # The Rust frontend gives the prompt's ids a chunk of their own.
+            _blank(choice, "token_ids", leg)
+        elif not added.reasoning:
             return True
-        _blank(choice, "token_ids")
         return choice.get("delta") != {} or bool(finish or choice.get("logprobs"))
 
 
@@ -214,6 +256,7 @@ def _says_nothing(choice: Document) -> bool:
 
 
 def _write_tokens_and_finish(delta: Delta, choice: Document) -> None:
+    choice["index"] = delta.choice
     if choice.get("token_ids"):
         choice["token_ids"] = delta.token_ids
     logprobs = choice.get("logprobs") or {}
@@ -233,12 +276,15 @@ def _write_usage(usage: Usage | None, chunk: Document) -> None:
     counts.update(prompt_tokens=usage.prompt, total_tokens=total, completion_tokens=usage.completion)
     if (details := counts.get("prompt_tokens_details")) and details.get("cached_tokens"):
         details["cached_tokens"] = min(details["cached_tokens"], usage.prompt)
-    if (details := counts.get("completion_tokens_details")) and "reasoning_tokens" in details:
-        details["reasoning_tokens"] = usage.reasoning
+    details = counts.get("completion_tokens_details") or {}
+    if usage.reasoning or "reasoning_tokens" in details:
+        counts["completion_tokens_details"] = details | {"reasoning_tokens": usage.reasoning}
 
 
-def _blank(holder: Document, key: str) -> None:
-    if key in holder:
+def _blank(holder: Document, key: str, leg: LegContext) -> None:
+    if leg.engine.omits_nulls:
+        holder.pop(key, None)
+    elif key in holder:
         holder[key] = None
 
 

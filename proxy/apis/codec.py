@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -10,7 +11,7 @@ from msgspec import Raw, Struct
 
 from proxy.apis import conversation, sse
 from proxy.apis.conversation import Conversation, Message
-from proxy.apis.events import Event, Usage
+from proxy.apis.events import Channel, Delta, Event, Usage
 from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
 from proxy.apis.features import Features
 from proxy.apis.keep_alive import KeepAlive
@@ -19,6 +20,8 @@ from proxy.apis.parsed_request import AddedFields, Document, ParsedRequest
 ABORTED = Failure(FailureKind.ABORTED, "the engine aborted the request")
 MARKED_FAILED = Failure(FailureKind.ERROR, "the answer is marked as failed")
 _REFUSED = Failure(FailureKind.REJECTED, "the engine refused the request")
+# Posts to a path of the engine, and returns the answer. Raises MismatchError if the engine refuses.
+Post = Callable[[str, Document], Awaitable[bytes]]
 _OPENS_WITH_ERROR = re.compile(rb'\s*\{\s*"(?:error|detail|(?:object|type)"\s*:\s*"error)"')
 
 
@@ -106,6 +109,10 @@ class Codec:
         """Like `read_body`, as far as a part of an answer can show it."""
         return ABORTED if self._sign_of_abort and self._sign_of_abort.search(part) else None
 
+    def unwrap(self, body: bytes) -> bytes:
+        """What the client is to get for a whole answer."""
+        return body
+
     def error_body(self, status: int, fields: Document) -> bytes:
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = kinds.get(status, "invalid_request_error")
@@ -132,6 +139,20 @@ class LegContext(Struct, frozen=True):
     notes: Document
     is_resumed: bool  # The client has events of an earlier leg.
     is_continued: bool  # It goes on from the cut, and is no replay.
+    choice: int | None = None  # Set if it is for only one of several.
+
+
+class Translator(ABC):
+    """Writes a continuation that another API streams as events of the client's. It serves one leg."""
+
+    text_keys: tuple[str, ...]  # Where its events have their text, for the fast route.
+
+    @abstractmethod
+    def write(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def end(self, usage: Usage | None) -> bytes:
+        """All that follows the last text."""
 
 
 class ResumableCodec(Codec, ABC):
@@ -151,9 +172,28 @@ class ResumableCodec(Codec, ABC):
     def encode(self, event: Event, document: Document, leg: LegContext) -> bool:
         """Writes the edited event back into its document. False if the client is not to get it."""
 
-    def encode_end(self, usage: Usage | None, last: Document, leg: LegContext) -> bytes:
-        """What follows the finish, when Lifeline has found a stop string. Only requests with `stops` do."""
+    def count_prompt(self, event: Event, document: Document, leg: LegContext) -> int | None:
+        """The prompt's length in tokens, if this event shows it."""
+        return event.usage.prompt if event.usage else None
+
+    @property
+    def source(self) -> "ResumableCodec":
+        """The API that continues its streams. If that is another, this one has a `translator`."""
+        return self
+
+    def translator(
+        self, leg: LegContext, request: ParsedRequest, delivered: Callable[[Channel], str]
+    ) -> Translator | None:
+        """`request` is the client's own, and `delivered` reads what it has."""
+        return None
+
+    def encode_end(self, usage: Usage | None, leg: LegContext) -> bytes:
+        """What follows the last finish, in a stream whose end Lifeline writes and that has no translator."""
         raise NotImplementedError
+
+    async def store(self, ending: bytes, request: ParsedRequest, post: Post) -> bytes:
+        """Leaves a resumed answer with the engine, if the API keeps answers. Returns the ending to send."""
+        return ending
 
     def shows_added_fields(self, data: bytes) -> bool:
         """If not, an event of a first leg keeps its bytes."""

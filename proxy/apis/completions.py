@@ -1,11 +1,12 @@
 """OpenAI's completions API."""
 
 import re
+from functools import cached_property
 
 from msgspec import Raw
 
 from proxy.apis.choices import SPENT_FIELDS, ChoicesRequest, ResumableChoices
-from proxy.apis.client_json import first_byte, split, write_ids
+from proxy.apis.client_json import split, write_ids
 from proxy.apis.codec import LegContext
 from proxy.apis.events import TEXT, Channel, Delta
 from proxy.apis.features import Features
@@ -14,6 +15,7 @@ from proxy.apis.keep_alive import CompletionsKeepAlive
 from proxy.apis.parsed_request import AddedFields, Delivered, Document, NewPrompt, Tokenize
 
 DEFAULT_MAX_TOKENS = 16
+_TEXT_PROMPT = re.compile(rb'\[?\s*"')
 _SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
 
 
@@ -21,6 +23,8 @@ class CompletionsRequest(ChoicesRequest):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.shows_tokens = self.params.logprobs is not None or bool(self.params.return_token_ids)
+        if _SEVERAL_PROMPTS.match(memoryview(self._fields.get("prompt", Raw()))):
+            self.prompts = len(self._each_prompt)
 
     def added_fields(self, engine: Features) -> AddedFields:
         has_ids = engine.returns_ids and not self.params.echo  # With ids, the echoed prompt is left out.
@@ -30,7 +34,9 @@ class CompletionsRequest(ChoicesRequest):
         return True
 
     def text_is_safe(self, delivered: Delivered, engine: Features) -> bool:
-        echoes_ids = self.params.echo and first_byte(self._fields.get("prompt", Raw())) != b'"'
+        echoes_ids = self.params.echo and not _TEXT_PROMPT.match(
+            memoryview(self._fields.get("prompt", Raw()))
+        )
         return super().text_is_safe(delivered, engine) and delivered.is_counted and not echoes_ids
 
     def token_limit(self, engine: Features) -> int | None:
@@ -38,7 +44,9 @@ class CompletionsRequest(ChoicesRequest):
             return DEFAULT_MAX_TOKENS
         return self.max_tokens or engine.completions_null_limit
 
-    def prompt_from_ids(self, ids: list[int], answer: str, engine: Features) -> NewPrompt:
+    def prompt_from_ids(
+        self, ids: list[int], answer: str, engine: Features, *, is_reasoning: bool
+    ) -> NewPrompt:
         return NewPrompt(SPENT_FIELDS | {"prompt": write_ids(ids)}, len(ids))
 
     async def prompt_from_text(
@@ -52,11 +60,15 @@ class CompletionsRequest(ChoicesRequest):
             ids = await tokenize({"prompt": text, "add_special_tokens": adds_bos is not False})
         else:
             ids = prompt + await tokenize({"prompt": answer, "add_special_tokens": False})
-        return self.prompt_from_ids(ids, answer, engine)
+        return self.prompt_from_ids(ids, answer, engine, is_reasoning=False)
 
-    def _has_one_prompt(self) -> bool:
-        prompt = self._fields.get("prompt", Raw())
-        return not _SEVERAL_PROMPTS.match(memoryview(prompt)) or len(split(prompt, list[Raw])) == 1
+    def _only(self, choice: int) -> Document:
+        prompt = {"prompt": self._each_prompt[choice // self.choices_per_prompt]} if self.prompts > 1 else {}
+        return super()._only(choice) | prompt
+
+    @cached_property
+    def _each_prompt(self) -> list[Raw]:
+        return split(self._fields["prompt"], list[Raw])
 
 
 class Completions(ResumableChoices):
@@ -69,15 +81,16 @@ class Completions(ResumableChoices):
 
     def _write_choice(self, delta: Delta, choice: Document, leg: LegContext) -> None:
         if leg.is_resumed:
-            choice["text"] = delta.parts[TEXT]
+            choice["text"] = delta.parts.get(TEXT, "")
         if (logprobs := choice.get("logprobs")) and (offsets := logprobs.get("text_offset")):
+            note = f"next offset of {delta.choice}"
             if leg.is_continued:
-                shift = leg.notes.get("next_offset", 0) - offsets[0]
+                shift = leg.notes.get(note, 0) - offsets[0]
                 logprobs["text_offset"] = offsets = [offset + shift for offset in offsets]
-            leg.notes["next_offset"] = offsets[-1] + len(logprobs["tokens"][-1])
+            leg.notes[note] = offsets[-1] + len(logprobs["tokens"][-1])
 
     def _has_null_usage(self, leg: LegContext) -> bool:
-        return super()._has_null_usage(leg) or not leg.engine.fingerprint
+        return super()._has_null_usage(leg) or not (leg.engine.fingerprint or leg.engine.omits_nulls)
 
 
 COMPLETIONS = Completions()

@@ -24,8 +24,9 @@ TEXT: Channel = (Kind.TEXT,)
 REASONING: Channel = (Kind.REASONING,)
 CALL_KINDS = frozenset({Kind.CALL_START, Kind.CALL_NAME, Kind.CALL_ARGUMENTS})
 TEXTLESS_KINDS = frozenset({Kind.CALL_START, Kind.STRUCTURE})
-# The two reasons for a finish that Lifeline has to know.
-STOP, TOOL_CALLS = "stop", "tool_calls"
+# The reasons for a finish that Lifeline has to know.
+STOP, LENGTH, TOOL_CALLS = "stop", "length", "tool_calls"
+END_OF_REASONING = "end_of_reasoning"  # Of a leg that was to go only so far. No client sees it.
 
 
 class Delta(Struct):
@@ -36,9 +37,9 @@ class Delta(Struct):
     token_ids: list[int] | None = None
     logprobs: int = 0  # The number of entries. When it is lowered, the last ones remain.
     finish: str | None = None
-    # Lifeline sets these for the codec.
-    stop_string: str | None = None  # One that the engine could not see.
-    is_first: bool = False  # The client has nothing of this choice yet.
+    stop_string: str | None = None
+    call_ids: dict[Hashable, str] | None = None  # Of the calls that begin here, by their index.
+    is_first: bool = False  # Lifeline sets it: the client has nothing of this choice yet.
 
     def has_news(self, *, shows_ids: bool) -> bool:
         return any(self.parts.values()) or bool(
@@ -60,4 +61,3 @@ class Event(Struct):
     prompt_ids: list[int] | None = None
     usage: Usage | None = None
     possible_truncation: Failure | None = None  # It ends the answer in a way that an abort would too.
-    number: int = 0  # Lifeline sets it: how many events the client has before this one.

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw
 
 from proxy.apis import sse
-from proxy.apis.client_json import read_fields, write_fields
+from proxy.apis.client_json import first_byte, read_fields, write_fields
 from proxy.apis.nesting import UNREADABLE
 
 _PING = sse.encode_event(b'{"type":"ping"}', "ping")
@@ -123,8 +123,7 @@ class ResponsesKeepAlive(KeepAlive):
 
     def next_event(self, model: str, last_write: bytes) -> bytes:
         if self._has_output:
-            # OpenAI's servers send this one. At `in_progress`, its SDK for Node forgets the output so far.
-            return self._own_event("keepalive")
+            return self._empty_delta(last_write)
         kind = "response.in_progress" if self._created_at else "response.created"
         self._created_at = self._created_at or int(time())
         response = {
@@ -149,6 +148,18 @@ class ResponsesKeepAlive(KeepAlive):
             return b'%s"sequence_number":%d%s' % (before, self._count - 1, found[1])
         each = sse.split_events(events)
         return b"".join(map(self.edit if len(each) > 1 else self._parse_and_number, each))
+
+    def _empty_delta(self, last_write: bytes) -> bytes:
+        """A silence follows a delta, since other events wait for the next one.
+
+        Some SDKs refuse OpenAI's own `keepalive`, and that for Node forgets the output at `in_progress`.
+        """
+        last = sse.split_events(last_write)[-1] if last_write else b""
+        fields = _fields_of(last)
+        if first_byte(fields.get("delta", Raw())) != b'"':
+            return b""
+        nothing = {"delta": "", **({"logprobs": []} if "logprobs" in fields else {})}
+        return _with_fields(last, self._numbered(fields | nothing))
 
     def _parse_and_number(self, event: bytes) -> bytes:
         fields, self._has_output = _fields_of(event), True

@@ -1,7 +1,8 @@
 """What a streamed request asks for, as far as resuming goes, and how its API takes up an answer."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import msgspec
 from msgspec import Struct
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from proxy.apis.client_json import read_fields, read_value, write_fields
 from proxy.apis.features import Features
+from proxy.apis.grammar import Constraint
 from proxy.apis.http import Request
 
 Document = dict[str, Any]
@@ -31,6 +33,7 @@ class Delivered(Struct, frozen=True):
 
     text: bool
     reasoning: bool
+    is_reasoning: bool  # The cut is inside its reasoning.
     other: bool  # Such as a tool call.
     has_all_ids: bool
     is_counted: bool
@@ -43,6 +46,7 @@ class AddedFields(Struct, frozen=True):
     ids: bool = False
     running_usage: bool = False
     final_usage: bool = False
+    reasoning: bool = False
 
 
 class NewPrompt(Struct, frozen=True):
@@ -59,14 +63,17 @@ class NewPrompt(Struct, frozen=True):
 
 
 class ParsedRequest:
-    """As it stands it can only be replayed. An API that can go on from a cut overrides the second half."""
+    """As it stands it can only be replayed.
+
+    To go on from a cut, an API either overrides `sources` to have another API do that, or all after it.
+    """
 
     params_type: ClassVar[type[Sampling]] = Sampling
 
     can_be_continued = False  # Whether the answer so far can become part of a new prompt.
-    has_one_choice = True
+    prompts = choices_per_prompt = 1
     offers_tools = False
-    has_grammar = False
+    has_grammar = False  # For the answer's text.
     shows_tokens = False  # The client gets ids or log-probabilities.
     max_tokens: int | None = None
     min_tokens = 0
@@ -96,6 +103,13 @@ class ParsedRequest:
         """Every other field keeps its bytes. `msgspec.UNSET` removes one."""
         return write_fields({**self._fields, **changes})
 
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        return type(self)(replace(self.request, body=self.body_with(changes)))
+
+    @property
+    def choices(self) -> int:
+        return self.prompts * self.choices_per_prompt
+
     @property
     def is_deterministic(self) -> bool:
         params = self.params
@@ -120,6 +134,33 @@ class ParsedRequest:
     def added_fields(self, engine: Features) -> AddedFields:
         return AddedFields()
 
+    def sources(self) -> Sequence["ParsedRequest"]:
+        """The request for its codec's `source`. Of several, the one is right whose prompt is as long."""
+        return [self] if self.can_be_continued else []
+
+    def for_choice(self, choice: int) -> Self:
+        """A request for that one alone."""
+        return self
+
+    def read_constraint(self) -> Constraint | None:
+        """Its grammar, if that is of a kind that Lifeline can check."""
+        return None
+
+    def without_constraint(self) -> Self:
+        """Called only if there is one."""
+        raise NotImplementedError
+
+    def constrain_to(self, regex: str, engine: Features) -> Document:
+        raise NotImplementedError
+
+    def can_rebuild_ids(self, delivered: Delivered, engine: Features) -> bool:
+        """Whether ids that the engine did not give are to be had from its tokenizer."""
+        return False
+
+    async def tokenize_prompt(self, tokenize: Tokenize) -> list[int]:
+        """Called only if `can_rebuild_ids`. Raises MismatchError."""
+        raise NotImplementedError
+
     def tokens_are_safe(self, delivered: Delivered, engine: Features) -> bool:
         return False
 
@@ -134,12 +175,14 @@ class ParsedRequest:
         """`max_tokens`, or what this engine takes in its place."""
         return self.max_tokens
 
-    def prompt_from_ids(self, ids: list[int], answer: str, engine: Features) -> NewPrompt:
+    def prompt_from_ids(
+        self, ids: list[int], answer: str, engine: Features, *, is_reasoning: bool
+    ) -> NewPrompt:
         """Called only if `tokens_are_safe`. `ids` are of prompt and answer, and `answer` has its tags."""
         raise NotImplementedError
 
     async def prompt_from_text(
         self, answer: str, prompt_tokens: int | None, engine: Features, tokenize: Tokenize
     ) -> NewPrompt:
-        """Called only if `text_is_safe`. Raises MismatchError."""
+        """Called only if `text_is_safe`. `answer` has its tags. Raises MismatchError."""
         raise NotImplementedError

@@ -66,6 +66,7 @@ class Attempt:
         relay: Relay,
         deps: AttemptDeps,
         may_move: Callable[[], bool],
+        on_sent: Callable[[], None],
     ) -> None:
         self.slot = slot
         self.trial = trial
@@ -78,6 +79,7 @@ class Attempt:
         self._response = call.response
         self._deps = deps
         self._may_move = may_move
+        self._on_sent = on_sent
         self._evidence = backend.evidence
         self._lease = Lease(backend, self, call.request.route.task, call.request.authorization)
         self._connection: Connection | None = None
@@ -90,7 +92,8 @@ class Attempt:
         self._met_stale_connection = False
         self._write: Callable[[bytes], None] | None = None  # Set at its first output.
         self._is_watched = bool(slot.permit or trial)  # These wait for its first events.
-        self._opening = b"" if call.request.route.codec.stores_answers else None  # Until it has shown its id.
+        is_stored = call.request.route.codec.stores_answers and relay.method is None
+        self._opening = b"" if is_stored else None  # Until it has shown its id.
 
     @property
     def events(self) -> int:
@@ -131,7 +134,7 @@ class Attempt:
     @_contained
     def evict(self, failure: Failure) -> None:
         self._met_stale_connection = False
-        self._settle(Outcome(None if self._response.is_complete else failure))
+        self._settle(Outcome(None if self.relay.is_complete or self._response.is_complete else failure))
         self._response.memory.set_kept(self.relay.kept)
 
     @_contained
@@ -180,8 +183,7 @@ class Attempt:
         if self._whole is None:
             if ready := self.relay.end():
                 self._write_events(ready)
-            if self.relay.is_complete:
-                self._response.complete()
+            self._complete_if_ended()
             self._settle(Outcome(self.relay.failure))
             return
         failure, answer = self._whole.end(by_close=by_close)
@@ -214,15 +216,13 @@ class Attempt:
         if not self._done.done():
             if self.sent_at is None:
                 self.sent_at = monotonic()
-                call.history.note_attempt(backend)
-                if self.trial is not None:
-                    self.trial.note_sent()
+                self._on_sent()
             if not call.request.intent.stream:  # A stream waits until its output goes on.
                 call.history.note_taken_up()
             message = call.request.addressed_to(backend, self.relay.build_request())
             self._connection.start(deps.recorder.attempt_began(call, message, self.relay.method), self)
             del message  # A rewritten body would stay in memory for as long as the stream.
-            self._response.outbox.throttle_with(self._throttle)
+            self._response.outbox.add_throttle(self._throttle)
         return await self._done
 
     def _write_events(self, events: bytes) -> None:
@@ -233,13 +233,16 @@ class Attempt:
 
     def _near_end_of_stream(self) -> None:
         relay = self.relay
-        if relay.is_complete:
-            self._response.complete()
+        self._complete_if_ended()
         if relay.is_over:
             self._settle(Outcome(relay.failure))
         elif self._deadline is None:
             outcome = Outcome(relay.failure)
             self._deadline = self._deps.loop.call_later(END_OF_BODY_WAIT, self._settle, outcome)
+
+    def _complete_if_ended(self) -> None:
+        if self.relay.is_complete and self.relay.leg.ends_stream:
+            self._response.complete()
 
     def _feed_whole(self, whole: WholeAnswer, data: bytes) -> None:
         if whole.is_passed_on:
@@ -277,7 +280,7 @@ class Attempt:
             self._crash = self._crash or error
 
     def _close_connection_and_relay(self) -> None:
-        self._response.outbox.throttle_with(None)
+        self._response.outbox.remove_throttle(self._throttle)
         if self._deadline is not None:
             self._deadline.cancel()
         if self._connection is not None:

@@ -34,8 +34,9 @@ def nowhere_to_go(call: Call) -> ProxyError:
     if pool.has_failed():
         return _all_failed(pool)
     if call.history.failures:
-        which = " that could go on with it" if not call.history.unfit.isdisjoint(pool.ready()) else ""
-        return after_failure(call, f"No replica{which} was ready in time.")
+        if call.history.unfit.isdisjoint(pool.ready()):
+            return after_failure(call, "No replica was ready in time.")
+        return after_failure(call, "The replicas that are ready cannot go on with it.")
     wait, advice = _advice(pool)
     if pool.is_recovering():
         found = _latest_finding([backend for backend in pool.backends if backend.is_recovering])

@@ -26,6 +26,7 @@ from proxy.worker.retrier import Retrier
 from proxy.worker.routing.router import Router
 from proxy.worker.scheduling.scheduler import Scheduler
 from proxy.worker.stream import Relay, Stream, Streams
+from proxy.worker.visit import Visit
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +92,9 @@ class Handler:
         try:
             while True:
                 attempt = await self._try_a_backend(call, stream)
-                if attempt and (outcome := await self.retrier.review(call, stream, attempt)):
+                outcome = attempt and await self.retrier.review(call, stream, attempt)
+                if attempt and outcome and not stream.needs_more_legs:
+                    call.response.end_events(await stream.end(attempt.backend))
                     return outcome.answer
                 await self.retrier.check_resumable(call, stream)
         except ProxyError:
@@ -105,37 +108,40 @@ class Handler:
         """None if the backend that was chosen turned out not to be one for this request."""
         trial = await self.poison.screen(call)  # A request that may have killed an engine waits its turn.
         slot = await self.scheduler.acquire(call)  # It may be queued or held here.
-        backend, attempt = slot.backend, None
+        backend = slot.backend
+        may_move = partial(self.retrier.may_move, call, stream, backend)
+        visit = Visit(call, slot, trial, self.attempt_deps, may_move)
         try:
-            may_send = await self.poison.may_send(call, backend, trial)
-            if may_send and (relay := await self._plan(call, stream, backend)):
-                may_move = partial(self.retrier.may_move, call, stream, backend)
-                attempt = Attempt(call, slot, trial, relay, self.attempt_deps, may_move)
-                await attempt.run()
+            goes_on = await self.poison.may_send(call, backend, trial)
+            while goes_on:  # More than once only for a resume that takes several steps.
+                if not (relays := await self._plan(call, stream, backend)):
+                    return None
+                goes_on = await visit.run(relays) and stream.needs_more_legs
+            return visit.attempt
         except asyncio.CancelledError:
-            if attempt is not None:
-                self.retrier.note_client_left(call, attempt)
+            if visit.attempt is not None:
+                self.retrier.note_client_left(call, visit.attempt)
             raise
         finally:
+            visit.close()
             if trial is not None:
                 trial.end(backend)
             self.scheduler.release(call, slot)
-        return attempt
 
-    async def _plan(self, call: Call, stream: Stream, backend: Backend) -> Relay | None:
-        """A relay that asks this engine for the answer, or for the rest of it. None if it cannot serve."""
-        deaths, relay = backend.deaths, None
+    async def _plan(self, call: Call, stream: Stream, backend: Backend) -> list[Relay]:
+        """Relays that ask this engine for the answer, or for the rest of it. None if it cannot serve."""
+        deaths, relays = backend.deaths, []
         try:
             if await self.router.may_send(call, backend):
-                relay = await stream.next_relay(backend, has_output=call.response.has_output)
+                relays = await stream.next_relays(backend, has_output=call.response.has_output)
         except NoReplyError as error:
             self.retrier.note_no_reply(call, backend, error)
-            return None
+            return []
         if backend.deaths != deaths or backend.state not in UP:
-            return None
-        if relay is None:
+            return []
+        if not relays:
             call.history.rule_out(backend)
-        return relay
+        return relays
 
     async def _answer_preflight(self, call: Call) -> Answer | None:
         """If this failed, a browser would never send the request that could be held."""

@@ -224,7 +224,7 @@ def _why_not_resumable(call: Call, stream: Stream) -> str | None:
         return None
     why = stream.why_it_cannot_go_on()
     if call.history.unfit and call.history.unfit.issuperset(call.pool.backends):
-        why = "No engine here has a safe way to resume it."
+        why = "None of the engines can resume it."
     return why and f"The answer is incomplete. {why}"
 
 

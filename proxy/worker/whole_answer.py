@@ -49,7 +49,7 @@ class WholeAnswer:
         if self.is_passed_on:
             self._response.complete()
             return None, None
-        answer = Answer(self._status, self._headers, bytes(self._body), from_engine=True)
+        answer = Answer(self._status, self._headers, self._codec.unwrap(bytes(self._body)), from_engine=True)
         self._body.clear()
         failure = self._codec.read_body(answer.status, answer.body)
         if failure is None and answer.status < 300 and by_close:

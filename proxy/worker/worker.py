@@ -78,7 +78,7 @@ class Worker:
             router=router,
             poison=poison,
             scheduler=scheduler,
-            streams=Streams(live, self._features, client, metrics),
+            streams=Streams(live, self._features, client, metrics, stored.note),
             attempt_deps=AttemptDeps(live, self._upstream, stored, recorder),
             retrier=Retrier(live, router, scheduler, poison, recorder, control, table),
             realtime=Realtime(live, router, scheduler, member.session),

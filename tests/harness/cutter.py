@@ -22,6 +22,7 @@ class Cutter:
         self.pause = 0  # Seconds between two pieces of a stream.
         self._first_legs = {}
         self.edit_request = lambda body, leg: body
+        self.edit_question = None  # It edits every POST, also those that Lifeline makes up itself.
         self.edit_stream = lambda stream, leg: stream
 
     async def start(self):
@@ -42,6 +43,8 @@ class Cutter:
             cut = cuts[leg] if leg < len(cuts) else None
             self.legs[case].append(json.loads(body))
             body = json.dumps(self.edit_request(json.loads(body), leg))
+        if body and self.edit_question:
+            body = json.dumps(self.edit_question(json.loads(body)))
         status, content_type, answer = await self._answer(
             request, body, may_repeat=cut is not None and not leg
         )
@@ -64,9 +67,14 @@ class Cutter:
     async def _answer(self, request, body, may_repeat):
         if not (may_repeat and self.repeats_first_legs):
             return await self._ask(request, body)
-        if body not in self._first_legs:
-            self._first_legs[body] = asyncio.ensure_future(self._ask(request, body))
-        return await self._first_legs[body]
+        # Lifeline names each response anew.
+        fields = json.loads(body)
+        name, key = fields.pop("request_id", ""), json.dumps(fields)
+        if key not in self._first_legs:
+            self._first_legs[key] = name, asyncio.ensure_future(self._ask(request, body))
+        first_name, asked = self._first_legs[key]
+        status, content_type, answer = await asked
+        return status, content_type, answer.replace(first_name.encode(), name.encode())
 
     async def _ask(self, request, body):
         headers = {name: request.headers[name] for name in _PASSED if name in request.headers}

@@ -21,10 +21,11 @@ class Rig:
             await self.proxy.await_features(len(self.cutters))
         return self
 
-    async def front(self, *engines, **settings):
+    async def front(self, *engines, edits=None, **settings):
         self.engine = engines[0]
         for engine in engines if len(engines) > 1 else engines * 2:
             self.cutters.append(await Cutter(engine.url, self.stage.http, self.legs).start())
+        self.edit(**edits or {})
         # These engines are up and stay up, so quick probes would only cost CPU in three processes.
         settings["health"] = {"interval": HealthSettings().interval} | settings.get("health", {})
         self.proxy = await self.stage.serve(*self.cutters, **settings)
@@ -66,6 +67,23 @@ class Rig:
         after = await self.resumes()
         assert {method for method in after if after[method] > before[method]} - {"hold"} == {by} - {"hold"}
         assert after[by] > before[by]
+        return expected
+
+    async def assert_continued_at_every_cut(self, path, body):
+        """Lifeline takes the request for sampled, and so replays nothing. The engine decodes greedily."""
+        expected, before = await self.unbroken(path, body | {"temperature": 0}), await self.resumes()
+        edit, repeated = self.cutters[0].edit_request, self.cutters[0].repeats_first_legs
+        self.edit(
+            edit_request=lambda body, leg: edit(body, leg) | {"temperature": 0}, repeats_first_legs=True
+        )
+        answers = await self.cut_everywhere(path, body | {"temperature": 1}, len(expected.events))
+        self.edit(edit_request=edit, repeats_first_legs=repeated)
+        for place, heard in enumerate(answers):
+            assert heard == expected, (
+                f"cut after {place} events\n{heard}\n{expected}\n{self.legs[heard.case]}"
+            )
+        after = await self.resumes()
+        assert after["tokens"] + after["text"] > before["tokens"] + before["text"]
         return expected
 
     async def outcomes(self, method, outcome):

@@ -108,12 +108,12 @@ def _read_choice(heard, index, choice):
         heard.parts[index, call["index"], "ids"] += "x" * bool(call.get("id"))
         for name, text in call["function"].items():
             heard.parts[index, call["index"], name] += text or ""
-    if choice["finish_reason"]:
-        delta["finish"] = f"{choice['finish_reason']} {choice['stop_reason']!r}"
+    if choice.get("finish_reason"):
+        delta["finish"] = f"{choice['finish_reason']} {choice.get('stop_reason')!r}"
     for name, text in delta.items():
         if text:
             heard.parts[index, name] += text
-    for name, column in (choice["logprobs"] or {}).items():
+    for name, column in (choice.get("logprobs") or {}).items():
         heard.logprobs[index, name] += json.loads(json.dumps(column), parse_float=_Roughly)
     if choice.get("token_ids"):
         heard.ids[index] += choice["token_ids"]
@@ -137,7 +137,7 @@ def _read_blocks(heard):
         delta = document.get("delta")
         if isinstance(delta, dict):
             delta = delta.get("text") or delta.get("thinking") or delta.get("partial_json")
-        if document["type"] in ("ping", "keepalive"):
+        if document["type"] == "ping" or document.get("delta") == "":
             continue
         if document["type"] == "error":
             heard.error = document["error"]

@@ -26,6 +26,13 @@ SCRIPTS = {
     "two": "Both.\n" + CALL % "Paris" + "\n" + CALL % "Rome",
     "think": THINK + "It is blue today.",
     "agent": THINK + "Checking.\n" + CALL % "Paris",
+    "trip": "<think>\nTwo cities, and I know the sky of neither. So I will ask.\n</think>\n\n"
+    + "One moment, please. I am asking for both.\n"
+    + CALL % "Paris"
+    + "\n"
+    + CALL % "Rome",
+    "plan": "<think>\nThe sky is blue, so a walk by the river will do for today.\n</think>\n\n"
+    "It is blue today. Take a walk by the river, and leave the coat at home.",
     "xml": THINK + "Checking.\n" + XML % "Paris" + "\n" + XML % "Rome",
     "chars": " Hi 🦜 漢字 <file_sep> a <repo_name><reponame>b , c .",
 }

@@ -61,12 +61,12 @@ async def test_sampled_answers_are_whole(vllm, rig, script, fields, calls):
     assert (await rig.assert_exact_at_every_cut(CHAT, body, by="tokens")).calls == calls
 
 
-async def test_hidden_reasoning_is_replayed(vllm, rig):
-    await rig.assert_exact_at_every_cut(CHAT, vllm.chat("PLAY:think", include_reasoning=False), by="replay")
+async def test_hidden_reasoning_goes_on(vllm, rig):
+    await rig.assert_exact_at_every_cut(CHAT, vllm.chat("PLAY:think", include_reasoning=False), by="tokens")
 
 
 @pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
-async def test_messages_and_responses_are_replayed(vllm, rig, path):
+async def test_greedy_messages_and_responses_are_replayed(vllm, rig, path):
     if path == MESSAGES:
         body = vllm.chat(
             "PLAY:agent", max_tokens=100, tools=[{"name": "weather", "input_schema": PARAMETERS}]

@@ -9,6 +9,7 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": {}}} for 
 PICTURE = [{"type": "text", "text": "What?"}, {"type": "image_url", "image_url": {"url": "data:,x"}}]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "sky": {"type": "string"}}}
 AS_JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "sky", "schema": SCHEMA}}}
+ONLY_REPLAY = {"kv_transfer_params": {"do_remote_prefill": False}}
 
 
 def chat(question="Tell me of the sea.", **fields):
@@ -18,6 +19,15 @@ def chat(question="Tell me of the sea.", **fields):
 
 def completion(**fields):
     return {"model": "simulated", "prompt": "Once upon a time", "temperature": 0, "max_tokens": 40} | fields
+
+
+def message(question="Tell me of the sea.", **fields):
+    messages = [{"role": "user", "content": question}]
+    return {"model": "simulated", "system": SECRET, "messages": messages, "max_tokens": 200} | fields
+
+
+def response(question="Tell me of the sea.", **fields):
+    return {"model": "simulated", "instructions": SECRET, "input": question} | fields
 
 
 def without(body, name):

@@ -122,18 +122,19 @@ async def test_reasoning_and_tool_calls_go_on_by_tokens(rig):
 
 async def test_what_a_cut_would_change_is_replayed(rig):
     await rig.start()
-    for fields in ({"seed": 7, "temperature": 1}, {"presence_penalty": 1}, {"n": 2}):
+    for fields in (
+        {"seed": 7, "temperature": 1},
+        {"presence_penalty": 1},
+        {"n": 2, "seed": 7, "temperature": 1},
+    ):
         await rig.assert_exact_at_every_cut(CHAT, chat(max_tokens=14, **fields, **USAGE), by="replay")
     await rig.assert_exact_at_every_cut(CHAT, chat(max_tokens=100, logprobs=True, **AS_JSON), by="replay")
-    prompts = completion(prompt=["The sea", "Far away"], max_tokens=6, return_token_ids=True)
-    await rig.assert_exact_at_every_cut(COMPLETIONS, prompts, by="replay")
 
 
-@pytest.mark.parametrize(("era", "fields"), [("current", {"include_reasoning": False}), ("0.10", {})])
-async def test_a_parser_that_withholds_ids_forces_a_replay(rig, era, fields):
-    await rig.start(*PARSERS, eras=[era])
-    await rig.assert_exact_at_every_cut(CHAT, chat(max_tokens=24, **fields), by="replay")
-    await rig.assert_exact_at_every_cut(CHAT, chat(max_tokens=None, **fields), by="replay")
+async def test_greedy_reasoning_is_replayed_where_a_parser_withholds_ids(rig):
+    await rig.start(*PARSERS, eras=["0.10"])
+    await rig.assert_exact_at_every_cut(CHAT, chat(max_tokens=24), by="replay")
+    await rig.assert_exact_at_every_cut(CHAT, chat(max_tokens=None), by="replay")
 
 
 async def test_an_open_tool_call_is_replayed_in_live_mode(rig):

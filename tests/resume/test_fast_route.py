@@ -172,14 +172,6 @@ def test_a_replay_takes_the_fast_route_once_it_has_caught_up(path):
     assert followed.counts["fast"] == 9 + 19 + 9
 
 
-def test_events_that_a_replay_numbers_anew_are_parsed():
-    followed = follow(RESPONSES, {"temperature": 0}).feed(*words(RESPONSES, range(2)))
-    followed.next_relay()
-    texts = [" w0 w1", " a", " b", " c"]
-    followed.feed(*(event(RESPONSES, "content", text, None, number=n) for n, text in enumerate(texts)))
-    assert re.findall(rb'"sequence_number":(\d+)', followed.wire) == [b"0", b"1", b"2", b"3", b"4"]
-
-
 def test_streams_share_their_compiled_patterns(monkeypatch):
     events = list(words(CHAT, range(5)))
     follow(CHAT).feed(*events)

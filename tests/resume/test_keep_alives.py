@@ -192,10 +192,14 @@ def test_a_response_is_opened_under_the_id_that_its_client_chose():
     assert json.loads(sse.data_of(keep_alive.next_event("m", b"")))["response"]["id"] == "mine"
 
 
-def test_a_response_with_output_is_not_said_to_be_in_progress_again():
-    keep_alive = ResponsesKeepAlive()
-    sent = keep_alive.edit(named("response.created", '{"sequence_number":0,"type":"response.created"}'))
-    assert keep_alive.next_event("m", sent) == named("keepalive", '{"type":"keepalive","sequence_number":1}')
+def test_a_response_with_output_gets_an_empty_delta_for_its_open_item():
+    keep_alive, delta = (
+        ResponsesKeepAlive(),
+        '{"delta":"%s","item_id":"i","logprobs":%s,"sequence_number":%d}',
+    )
+    sent = keep_alive.edit(named("a", delta % ("Hi", "[{}]", 0)))
+    assert keep_alive.next_event("m", sent) == named("a", delta % ("", "[]", 1))
+    assert not keep_alive.next_event("m", keep_alive.edit(named("b", '{"sequence_number":0}')))
 
 
 def test_chunks_are_left_alone_unless_lifeline_wrote_the_first_and_none_follows_the_usage():

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from proxy.apis.intent import read_intent
 from proxy.apis.routes import RouteTable
 from tests.harness.streams import CHAT, MESSAGES, hear
-from tests.resume.asks import AS_JSON, PARSERS, PICTURE, SAMPLED, TOOLS, USAGE, chat, without
+from tests.resume.asks import ONLY_REPLAY, PARSERS, PICTURE, SAMPLED, TOOLS, USAGE, chat, without
 
 
 async def test_prompt_ids_that_are_silently_ignored_are_noticed(rig):
@@ -30,7 +30,7 @@ async def test_a_replay_that_differs_falls_to_the_next_method(rig):
 async def test_a_replay_that_differs_is_an_error_if_no_method_is_left(rig, path):
     await rig.start()
     rig.edit(edit_request=lambda body, leg: body | {"temperature": leg})
-    body = chat(**AS_JSON) if path == CHAT else chat() | {"messages": chat()["messages"][1:]}
+    body = chat(**ONLY_REPLAY) | {"messages": chat()["messages"][1:]}
     heard, expected = await rig.cut(path, body, 20), await rig.unbroken(path, body)
     assert "did not repeat" in heard.error["message"]
     assert all(expected.parts[key].startswith(text) for key, text in heard.parts.items())
@@ -39,7 +39,7 @@ async def test_a_replay_that_differs_is_an_error_if_no_method_is_left(rig, path)
 async def test_a_replay_that_ends_early_is_no_whole_answer(rig):
     await rig.start()
     rig.edit(edit_request=lambda body, leg: body | {"max_tokens": 3} if leg else body)
-    heard = await rig.cut(CHAT, chat(**AS_JSON), 12)
+    heard = await rig.cut(CHAT, chat(**ONLY_REPLAY), 12)
     assert (heard.ends, heard.parts[0, "finish"]) == (0, "")
     assert "did not repeat" in heard.error["message"]
 
@@ -91,7 +91,7 @@ async def test_a_name_that_two_models_share_does_not_let_one_finish_the_others_a
     session = await proxy.session_on("backend-0")
     await blue.fault("die", after_tokens=8)
     heard = await hear(stage.http, proxy, CHAT, chat(model="prod", max_tokens=40), headers=session)
-    assert "No replica that could go on with it was ready" in heard.error["message"]
+    assert "The replicas that are ready cannot go on with it" in heard.error["message"]
 
 
 @pytest.mark.parametrize("true", [1, "true"])

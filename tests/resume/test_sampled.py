@@ -5,7 +5,18 @@ import json
 import pytest
 
 from tests.harness.streams import CHAT, COMPLETIONS, MESSAGES, RESPONSES
-from tests.resume.asks import AS_JSON, PARSERS, PICTURE, SAMPLED, SECRET, TOOLS, USAGE, chat, completion
+from tests.resume.asks import (
+    AS_JSON,
+    ONLY_REPLAY,
+    PARSERS,
+    PICTURE,
+    SAMPLED,
+    SECRET,
+    TOOLS,
+    USAGE,
+    chat,
+    completion,
+)
 
 HELLO = [{"role": "user", "content": "Hello"}]
 OTHER_APIS = {
@@ -77,7 +88,7 @@ async def test_reasoning_about_an_image_goes_on(rig):
 @pytest.mark.parametrize("fields", [AS_JSON, {"n": 2}])
 async def test_what_cannot_be_resumed_ends_in_an_error_unless_it_is_held(rig, fields):
     await rig.start()
-    body = chat(max_tokens=100, **SAMPLED, **fields)
+    body = chat(max_tokens=100, **SAMPLED, **ONLY_REPLAY, **fields)
 
     broken = await rig.cut(CHAT, body, 6)
     assert broken.text
@@ -107,9 +118,9 @@ async def test_live_mode_holds_no_call_and_says_so_when_one_breaks(rig):
 
 
 @pytest.mark.parametrize("path", OTHER_APIS)
-async def test_messages_and_responses_need_hold_mode(rig, path):
+async def test_messages_and_responses_that_cannot_be_resumed_need_hold_mode(rig, path):
     await rig.start()
-    body = OTHER_APIS[path]
+    body = OTHER_APIS[path] | ONLY_REPLAY
     preludes = 2 if path == MESSAGES else 4
     assert (await rig.cut(path, body, preludes)).error is None
 

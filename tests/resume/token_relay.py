@@ -9,7 +9,7 @@ from proxy.apis.intent import read_intent
 from proxy.apis.routes import Route, RouteTable
 from proxy.config import Settings
 from proxy.engine.client import Reply
-from proxy.worker.stream import Streams
+from proxy.worker.stream import Mode, Streams
 from tests.forwarding.scripted import STREAM_HEAD
 from tests.harness.streams import CHAT, COMPLETIONS, MESSAGES
 
@@ -59,19 +59,19 @@ class Followed:
 
     def __init__(self, path, fields=None, *, mode=None, route=None, engine=CURRENT, parses_all=False):
         body = json.dumps({"stream": True, **(fields or {})}).encode()
-        self.route, self.resume_mode = route or ROUTES.match(path), mode
+        self.route, self.resume_mode = route or ROUTES.match(path), mode or Mode.AUTO
         self.intent = read_intent(self.route, "", body)
         self.wire, self.resumes, self.is_broken = b"", [], False
         self.spelled = ""  # What /detokenize says.
         self._engine, self._parses_all = engine, parses_all
-        streams = Streams(SimpleNamespace(settings=SETTINGS), self, self, self)
+        streams = Streams(SimpleNamespace(settings=SETTINGS), self, self, self, lambda *_: None)
         memory = SimpleNamespace(may_record=lambda: True, set_kept=lambda _: None)
         request = Request("POST", path.encode(), b"", body)
         self.stream = streams.follow(self, request, memory, lambda *told: self.resumes.append(told[:2]))
 
     def next_relay(self):
         """Returns the body of its request."""
-        self.relay = finish(self.stream.next_relay("backend", has_output=bool(self.wire)))
+        [self.relay] = finish(self.stream.next_relays("backend", has_output=bool(self.wire)))
         if self._parses_all:
             self.relay.leg.open_fast_route = lambda *_: None
             self.relay.leg.take_prompt_ids = lambda event: event
@@ -99,8 +99,8 @@ class Followed:
         """All that must not depend on the route that an event takes."""
         kept = None
         if record := getattr(self.stream, "_record", None):
-            prompt = json.loads(record.prompt_ids or b"null"), record.prompt_tokens
-            kept = record.transcripts, prompt, record.notes, record.size, record.events, record.why_lost
+            prompt = json.loads(record.prompt(0).ids or b"null"), record.prompt(0).tokens
+            kept = record.transcripts, prompt, record.notes, record.size, record.why_lost
         return self.wire, kept, self.relay.events, self.relay.failure, self.is_broken
 
     def totals(self, name, description, label, counts):

@@ -5,6 +5,6 @@ strays, the next request carries a small regex that takes it one step further.
 """
 
 from proxy.apis.grammar.checker import Checker, Step
-from proxy.apis.grammar.constraint import Constraint
+from proxy.apis.grammar.constraint import Constraint, ConstraintKind
 
-__all__ = ["Checker", "Constraint", "Step"]
+__all__ = ["Checker", "Constraint", "ConstraintKind", "Step"]

@@ -28,8 +28,11 @@ _EBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 _UNCHECKED = re.compile(r"<\[[\^*0-9]|x-guidance|%llguidance\s*\{\s*[^\s}]")
 
 
+ConstraintKind = Literal["json", "regex", "choice", "grammar"]
+
+
 class Constraint(Struct, frozen=True):
-    kind: Literal["json", "regex", "choice", "grammar"]
+    kind: ConstraintKind
     value: Any  # A schema or its JSON, a pattern, a list of strings, or EBNF or Lark, as the client sent it.
 
 

@@ -16,7 +16,7 @@ from proxy.sim.eras import Era, Json
 from proxy.sim.generation import Job
 from proxy.sim.settings import Settings
 from proxy.sim.text import tokenizer
-from proxy.sim.text.choice import Output
+from proxy.sim.text.choice import Choice, Output
 
 _FIELDS_0_5 = LEGACY_FIELDS | {
     *("messages", "top_logprobs", "tools", "tool_choice", "add_generation_prompt", "documents"),
@@ -98,14 +98,17 @@ class Chat(ChunkedDialect):
             }
             for output in outputs
         ]
-        thought = sum(piece.kind == "reasoning" for output in outputs for piece in output.pieces)
-        details = {"reasoning_tokens": thought} if self._parses_reasoning else None
+        details = self._token_details(self._job.choices)
         return {
             **self._whole("chat.completion", choices, token_details=details),
             **era.fields(Era.V0_6, prompt_logprobs=None),
             **self._prompt_fields(),
             **self._transfer_fields(),
         }
+
+    def _token_details(self, choices: list[Choice]) -> Json | None:
+        thought = sum(choice.reasoning_tokens for choice in choices)
+        return {"reasoning_tokens": thought} if self._parses_reasoning else None
 
     def _reported_tokens(self, step: Output) -> int:
         # Chat in 0.6.2 counts the chunk's own tokens, not the running total.

@@ -10,7 +10,7 @@ from proxy.sim.eras import Era, Json
 from proxy.sim.errors import Failure
 from proxy.sim.generation import Job
 from proxy.sim.settings import Settings
-from proxy.sim.text.choice import Output
+from proxy.sim.text.choice import Choice, Output
 
 _FINGERPRINT = "vllm-0.32.0-simulated"
 
@@ -34,6 +34,8 @@ class ChunkedDialect:
     def closing(self) -> Iterator[bytes]:
         if self._final_usage:
             total = usage(self._job.prompt_tokens, self._job.completion_tokens)
+            if details := self._token_details(self._job.choices):
+                total |= self._era.fields(Era.CURRENT, completion_tokens_details=details)
             yield sse.data({**self._envelope, "choices": [], "usage": total, **self._fingerprint()})
         yield sse.DONE
 
@@ -58,7 +60,11 @@ class ChunkedDialect:
 
     def _running_usage(self, index: int, generated: int) -> Json:
         counts = usage(len(self._job.choices[index].prompt), generated)
-        return counts | self._era.fields(Era.CURRENT, completion_tokens_details=None)
+        details = self._token_details([self._job.choices[index]])
+        return counts | self._era.fields(Era.CURRENT, completion_tokens_details=details)
+
+    def _token_details(self, choices: list[Choice]) -> Json | None:
+        return None
 
     def _whole(self, object_type: str, choices: list[Json], *, token_details: Json | None = None) -> Json:
         era = self._era

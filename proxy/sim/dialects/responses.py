@@ -224,7 +224,7 @@ class ResponsesDialect:
 
     def _usage(self) -> Json:
         prompt_tokens, output_tokens = self._job.prompt_tokens, self._job.completion_tokens
-        thought = sum(len(item.parts) for item in self._items if item.kind == "reasoning")
+        thought = self._job.choices[0].reasoning_tokens
         return {
             "input_tokens": prompt_tokens,
             "input_tokens_details": {

@@ -1,5 +1,6 @@
 """One answer under way: model, detokenizer, stop strings and parser in a row."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from proxy.sim.text import tokenizer
@@ -69,10 +70,18 @@ class Choice:
         self._detokenizer = Detokenizer(prompt, leaks_prompt=leaks_prompt)
         self._stops = StopStrings(limits.stop, include_in_output=limits.include_stop)
         self._parser = parser
+        self._begins_in_reasoning = parser is not None and parser.begins_in_reasoning
 
     @property
     def generated(self) -> int:
         return len(self.tokens)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """Of its own, and without the tags."""
+        tokens = self.tokens if self._begins_in_reasoning else []
+        thought = itertools.takewhile(lambda token: token != tokenizer.END_THINK, tokens)
+        return sum(token != tokenizer.THINK for token in thought)
 
     def step(self) -> Output:
         limits = self._limits

@@ -17,6 +17,7 @@ class Piece(NamedTuple):
 class Parser:
     def __init__(self, *, in_reasoning: bool, max_calls: int) -> None:
         self._state: Callable[[], Iterator[Piece]] = self._reasoning if in_reasoning else self._content
+        self.begins_in_reasoning = in_reasoning
         self._max_calls = max_calls
         self._unread = ""
         self._calls = 0

@@ -32,15 +32,18 @@ class Outbox:
         self._pieces: list[bytes] = []
         self._queued = 0
         self._writer: asyncio.Task[None] | None = None
-        self._throttle: Callable[[bool], None] | None = None
+        self._throttles: tuple[Callable[[bool], None], ...] = ()
         self._on_first_write: Callable[[bytes], None] | None = None
         self._reader_check: asyncio.TimerHandle | None = None
 
-    def throttle_with(self, throttle: Callable[[bool], None] | None) -> None:
+    def add_throttle(self, throttle: Callable[[bool], None]) -> None:
         """`throttle(True)` is called when the client falls behind, and `throttle(False)` once it has read."""
-        self._throttle = throttle
-        if throttle is not None and self.is_behind:
+        self._throttles += (throttle,)
+        if self.is_behind:
             throttle(True)
+
+    def remove_throttle(self, throttle: Callable[[bool], None]) -> None:
+        self._throttles = tuple(each for each in self._throttles if each != throttle)
 
     def show_first_write_to(self, callback: Callable[[bytes], None]) -> None:
         """Later writes pay nothing for it, since the first one, which waits for the head, is never direct."""
@@ -168,8 +171,8 @@ class Outbox:
             self._watch_reader(monotonic(), None)
         elif self._reader_check is not None:
             self._reader_check.cancel()
-        if self._throttle is not None:
-            self._throttle(behind)
+        for throttle in self._throttles:
+            throttle(behind)
 
     def _watch_reader(self, read_at: float, unread: int | None) -> None:
         """The deadline of a wait for the client. It moves whenever the client reads."""

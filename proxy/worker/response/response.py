@@ -111,6 +111,10 @@ class Response:
         write = self.write if self._request.id_suffix else self.outbox.write
         return (lambda events: write(keep_alive.edit(events))) if keep_alive.edits else write
 
+    def end_events(self, events: bytes) -> None:
+        if events:
+            self.begin_events()(events)
+
     def upgrade(self, socket: web.WebSocketResponse) -> None:
         socket.headers.extend(answer_headers([], self._request, self._history))
         self._deps.cors.add_headers(self._request.http, socket.headers, from_engine=False)

@@ -1,12 +1,13 @@
 """Makes one stream for the client out of the streams of several engines. Each engine's part is a leg.
 
-`stream` plans each leg. `relay` takes the engine's bytes, and hands `leg` each event that it has to parse.
-`splicer` writes that to a `transcript` and edits it, and `leg` says when the client gets it. Only the codecs
-in `proxy.apis` know one API from another.
+`resumable` plans each leg, and `continuation` writes its request. `relay` takes the engine's bytes, and hands
+`leg` each event that it has to parse. `splicer` writes that to a `transcript` and edits it, and `leg` says
+when the client gets it. Only the codecs in `proxy.apis` know one API from another.
 """
 
 from proxy.worker.stream.methods import Method, Mode
 from proxy.worker.stream.relay import Relay
-from proxy.worker.stream.stream import Stream, Streams
+from proxy.worker.stream.stream import Stream
+from proxy.worker.stream.streams import Streams
 
 __all__ = ["Method", "Mode", "Relay", "Stream", "Streams"]

@@ -1,89 +1,133 @@
-"""Writes the request that makes an engine go on where a stream was cut, by tokens or by text."""
+"""Writes the request that makes an engine go on where a choice was cut, by tokens or by text."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import msgspec
 
-from proxy.apis.client_json import write_value
-from proxy.apis.events import REASONING, TEXT
+from proxy.apis.events import LENGTH, REASONING, STOP, TEXT
 from proxy.apis.failures import MismatchError
 from proxy.apis.features import Features
 from proxy.apis.parsed_request import Document, NewPrompt, ParsedRequest
 from proxy.worker.stream.cut import find_cut
+from proxy.worker.stream.rebuild import spell_out
 from proxy.worker.stream.record import ResumeRecord
 from proxy.worker.stream.rewriter import ContinuationRewriter
+from proxy.worker.stream.steering import Steering
 from proxy.worker.stream.stops import StopScanner
+from proxy.worker.stream.tokenizer import Tokenizer
 from proxy.worker.stream.transcript import Cut
 
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
-# Posts to a path of the engine, and raises MismatchError if it refuses.
-Post = Callable[[str, Document], Awaitable[Document]]
 
 
 class Continuation(NamedTuple):
-    changes: Document  # To the client's body.
+    request: ParsedRequest
+    changes: Document  # To its body.
     target: bytes
     rewriter: ContinuationRewriter
 
 
 class ContinuationBuilder:
-    def __init__(self, request: ParsedRequest, record: ResumeRecord, engine: Features, post: Post) -> None:
+    def __init__(
+        self,
+        request: ParsedRequest,
+        record: ResumeRecord,
+        choice: int,
+        engine: Features,
+        tokenizer: Tokenizer,
+        steering: Steering | None,
+    ) -> None:
         self._request = request
-        self._record = record
-        self._transcript = record.transcripts[0]
+        self._prompt = record.prompt(choice)
+        self._transcript = record.transcripts[choice]
         self._engine = engine
-        self._post = post
+        self._tokenizer = tokenizer
+        self._steering = steering
 
     async def by_tokens(self) -> Continuation:
-        found = await find_cut(self._request, self._transcript, self._detokenize)
+        transcript, engine = self._transcript, self._engine
+        found = await find_cut(self._request, transcript, self._tokenizer.detokenize)
         if found is None:
             raise MismatchError("the ids do not spell the text that the client has", engine_refused=True)
         cut, answer = found
-        ids = msgspec.json.decode(self._record.prompt_ids or b"[]", type=list[_Id])
-        ids += self._transcript.ids()[: cut.tokens]
-        return self._complete(cut, self._request.prompt_from_ids(ids, answer, self._engine), ids)
+        ids = msgspec.json.decode(self._prompt.ids or b"[]", type=list[_Id]) + transcript.ids()[: cut.tokens]
+        prompt = self._request.prompt_from_ids(ids, answer, engine, is_reasoning=transcript.is_reasoning)
+        if prompt.translate and self._parser_trims(answer):
+            prompt = msgspec.structs.replace(prompt, trimmed="\n\n")
+        return await self._complete(cut, prompt, ids if engine.returns_ids else None)
 
     async def by_text(self) -> Continuation:
-        cut, prompt_tokens = await self._cut_for_text(), self._record.prompt_tokens
-        answer = self._transcript.read(TEXT) + cut.pending
-        prompt = await self._request.prompt_from_text(answer, prompt_tokens, self._engine, self._tokenize)
-        return self._complete(cut, prompt, None)
+        transcript, engine = self._transcript, self._engine
+        if transcript.is_reasoning:  # Few templates can leave it open, so the model has to answer now.
+            transcript.end_reasoning(by_model=False)
+        cut = await self._cut_for_text()
+        answer = spell_out(transcript, engine) + cut.pending
+        tokenize = self._tokenizer.tokenize
+        prompt = await self._request.prompt_from_text(answer, self._prompt.tokens, engine, tokenize)
+        if prompt.trimmed and cut.tokens and not self._request.shows_tokens:
+            with suppress(MismatchError):  # The model will write them again, and they must count once.
+                spaces = await tokenize({"prompt": prompt.trimmed, "add_special_tokens": False})
+                cut = replace(cut, tokens=max(cut.tokens - len(spaces), 0), spells_text=False)
+        return await self._complete(cut, prompt, None)
 
     async def _cut_for_text(self) -> Cut:
         """Ids, where there are any, give back the text that a stop string made the engine keep."""
         request, transcript = self._request, self._transcript
         if transcript.has_all_ids and request.text_lags:
             with suppress(MismatchError):
-                found = await find_cut(request, transcript, self._detokenize)
+                found = await find_cut(request, transcript, self._tokenizer.detokenize)
                 if found and not found[0].overlap:
                     return found[0]
         if request.shows_tokens and request.text_lags:
             raise MismatchError("the client has tokens whose text is lost", engine_refused=True)
         return Cut(transcript.tokens, spells_text=not request.text_lags)
 
-    def _complete(self, cut: Cut, prompt: NewPrompt, ids: list[int] | None) -> Continuation:
-        if not self._request.shows_tokens:
-            self._transcript.rewind_to(cut.tokens)
-        changes, scanner = prompt.changes | self._limits(cut.tokens or 0, prompt), self._stop_scanner(cut)
+    def _parser_trims(self, answer: str) -> bool:
+        """Whether the text begins next, and a parser has been dropping the white space around the tags."""
+        reasoning, channels = self._transcript.read(REASONING), self._transcript.channels
+        before = answer.partition(reasoning[:16])[0] if reasoning else ""
+        return before[-1:].isspace() and not (self._transcript.is_reasoning or TEXT in channels)
+
+    async def _complete(self, cut: Cut, prompt: NewPrompt, ids: list[int] | None) -> Continuation:
+        request, transcript, changes = self._request, self._transcript, prompt.changes
+        if not request.shows_tokens:
+            transcript.rewind_to(cut.tokens)
+        left = self._tokens_left(cut.tokens or 0, prompt)
+        if left is not None and left < 1:  # No request can ask for none.
+            cut = replace(cut, finish=LENGTH)
+        elif self._steering:
+            delivered = transcript.channels[TEXT][: -cut.overlap or None].decode()
+            step = await self._steering.begin_leg(delivered, cut.pending)
+            if step and step.regex is None:
+                cut = replace(cut, finish=STOP)
+            elif step and step.regex:
+                changes = changes | request.constrain_to(step.regex, self._engine)
+        changes = self._limits(cut.tokens or 0, 1 if cut.finish else left, prompt) | changes
+        scanner = self._stop_scanner(cut)
         if scanner and scanner.sees_all_stops:
             changes["include_stop_str_in_output"] = True
-        rewriter = ContinuationRewriter(self._record, cut, prompt, ids, scanner)
-        return Continuation(changes, prompt.target or self._request.request.target, rewriter)
+        steering = None if cut.finish else self._steering
+        rewriter = ContinuationRewriter(transcript, self._prompt.tokens, cut, prompt, ids, scanner, steering)
+        return Continuation(request, changes, prompt.target or request.request.target, rewriter)
 
-    def _limits(self, spent: int, prompt: NewPrompt) -> Document:
-        request, engine, prompt_tokens = self._request, self._engine, self._record.prompt_tokens
+    def _tokens_left(self, spent: int, prompt: NewPrompt) -> int | None:
+        request, engine, prompt_tokens = self._request, self._engine, self._prompt.tokens
         limits = [limit - spent for limit in (request.token_limit(engine), engine.max_new_tokens) if limit]
         length = prompt.length or (prompt_tokens and prompt_tokens + spent)
         if engine.context and length and (limits or prompt.needs_limit):
             limits.append(engine.context - length)  # Text that is tokenized again may have grown.
         if prompt.needs_limit and not limits:
             raise MismatchError("the engine's context length is unknown", engine_refused=True)
-        # The last token of an answer is never delivered ahead of the stream's end, so one is always left.
-        fields = dict.fromkeys(prompt.limit_fields, max(min(limits), 1)) if limits else {}
-        if request.min_tokens:
-            fields["min_tokens"] = min([max(request.min_tokens - spent, 0), *fields.values()])
+        return min(limits, default=None)
+
+    def _limits(self, spent: int, left: int | None, prompt: NewPrompt) -> Document:
+        fields = {} if left is None else dict.fromkeys(prompt.limit_fields, left)
+        if self._request.min_tokens:
+            # A grammar that has come to its end allows nothing else.
+            still_owed = 0 if self._steering else max(self._request.min_tokens - spent, 0)
+            fields["min_tokens"] = min([still_owed, *fields.values()])
         return fields
 
     def _stop_scanner(self, cut: Cut) -> StopScanner | None:
@@ -98,15 +142,3 @@ class ContinuationBuilder:
         delivered = channel[: len(channel) - cut.overlap].decode()
         scanner = StopScanner(request, delivered, cut.pending, sees_all_stops=sees_all_stops)
         return scanner if scanner.is_inside_a_stop else None
-
-    async def _tokenize(self, fields: Document) -> list[int]:
-        match await self._post("/tokenize", {name: write_value(value) for name, value in fields.items()}):
-            case {"tokens": list(tokens)}:
-                return tokens
-        raise MismatchError("/tokenize gave no tokens", engine_refused=True)
-
-    async def _detokenize(self, ids: list[int]) -> str:
-        match await self._post("/detokenize", {"tokens": ids}):
-            case {"prompt": str(text)}:
-                return text
-        raise MismatchError("/detokenize gave no text", engine_refused=True)

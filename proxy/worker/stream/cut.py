@@ -23,6 +23,8 @@ async def find_cut(
     ids = transcript.ids()
     delivered = [text for text in (transcript.read(REASONING), transcript.read(TEXT)) if text]
     last = transcript.read(transcript.last_channel)
+    if delivered and not last:  # A leg has ended with the reasoning, and left no text behind.
+        return Cut(len(ids)), await detokenize(ids)
     is_parsed = request.offers_tools or REASONING in transcript.channels or not delivered
     lag = max(map(len, request.stops)) - 1 if request.text_lags else 0
     hides_a_tag = False

@@ -9,8 +9,9 @@ from proxy.apis.failures import Failure, FailureKind, MismatchError
 from proxy.apis.http import Request
 from proxy.apis.parsed_request import Document
 from proxy.worker.stream.fast_route import FastRoute
-from proxy.worker.stream.methods import Method, Mode, safe_methods
+from proxy.worker.stream.methods import Method, Mode, is_sure_to_resume
 from proxy.worker.stream.splicer import UNKNOWN_FORM, Splicer
+from proxy.worker.stream.steering import StrayError
 from proxy.worker.stream.withheld import WithheldEvents
 
 MAX_TEXTLESS = 32  # Some streams never hold text, only ids or log-probabilities.
@@ -30,7 +31,8 @@ class Leg:
         self.withheld = WithheldEvents()
         self.has_output = False
         self.fast_room = MAX_FAST_TOKENS  # How many tokens may pass unparsed, in events like the latest.
-        self.ending: bytes | None = None  # Set when Lifeline ends the answer ahead of the engine.
+        self.is_over = False  # Ahead of the engine's stream.
+        self.ends_stream = True  # If not, what follows it is another leg, or an ending that Lifeline writes.
         self.possible_truncation: Failure | None = (
             None  # The answer claims to be whole, but may be cut short.
         )
@@ -82,6 +84,10 @@ class ResumableLeg(Leg):
         self.method = method
         self._splicer = splicer
         self._record = splicer.record
+        # An answer that the engine is to keep must be left with it before the client hears of the end.
+        is_stored_anew = method is not None and splicer.codec.stores_answers
+        self.ends_stream = not (splicer.translator or is_stored_anew or splicer.context.choice is not None)
+        self._record.note_missing_end(not self.ends_stream)
         self._request = request = splicer.context.request
         self._mode = mode
         self._on_first_output = on_first_output
@@ -90,38 +96,50 @@ class ResumableLeg(Leg):
         self._is_due = False  # The latest event is one that the client should not have to wait for.
         self._withholds_calls = mode is not Mode.LIVE
         self._withholds_to_the_end = False
+        self._open_choices = request.choices
         # Some parsers show nothing until a call is whole.
         self._max_textless = math.inf if request.offers_tools and self._withholds_calls else MAX_TEXTLESS
-        has_ids = splicer.context.engine.returns_ids and splicer.writers[0].follows_all_ids
+        has_ids = splicer.context.engine.returns_ids and splicer.writer.follows_all_ids
         self._waits_out_spaces = request.may_lose_spaces(has_ids=has_ids)
 
     @property
     def memory(self) -> int:
-        kept = 0 if self._record.why_lost else self._splicer.size + len(self._record.prompt_ids or b"")
-        return self.withheld.memory + kept
+        return self.withheld.memory + self._record.memory + self._splicer.size
 
     @property
     def withholds_output(self) -> bool:
         return self._splicer.has_uncommitted_text
 
     def take_prompt_ids(self, event: bytes) -> bytes:
-        if self.method is None and self._splicer.context.added.ids and not self._record.knows_prompt:
+        if self.method is None and self._splicer.context.added.ids and self._request.prompts == 1:
             event, ids = self._splicer.codec.take_prompt_ids(event)
-            self._record.note_prompt(ids)
+            if not self._record.knows_prompt(0):
+                self._record.note_prompt(0, ids)
         return event
 
     def take(self, event: bytes, data: bytes, document: Document | None, meaning: Meaning) -> bytes:
         splicer, is_end = self._splicer, meaning is Meaning.END
         self.fast_room, self._is_due = 0, False
         if document is not None:
-            event = self._edit(event, data, document)
+            try:
+                event = self._edit(event, data, document)
+            except StrayError:
+                self._end_early()
+                return b""
         elif not is_end:
-            self._lose_track()
+            event = self._pass_unread(event)
         if not splicer.behind:
             self._record.check_room(splicer.size + self.withheld.memory, self.withheld.size)
             self._textless += bool(event)
         elif is_end:
             raise MismatchError("the new answer ends before what the client has")
+        if splicer.has_ended:
+            self._end_early()
+            return self.release() + event
+        if is_end and not self.ends_stream:
+            if not splicer.writer.draft.is_finished:
+                raise MismatchError("the new answer ends without a finish", engine_refused=True)
+            event = b""
         if not (self.possible_truncation is None if is_end else self._may_release()):
             self.withheld.add(event)
             return b""
@@ -137,13 +155,15 @@ class ResumableLeg(Leg):
         return self.withheld.drain()
 
     def open_fast_route(self, event: bytes, counts: dict[str, int]) -> FastRoute | None:
-        fast = FastRoute.learn(event, self._latest_sent, self.codec.token_keys, self.fast_room, counts)
+        if self._latest_sent.count(b"\n\n") > 1:  # It began a block too.
+            return None
+        fast = FastRoute.learn(event, self._latest_sent, self._splicer.token_keys, self.fast_room, counts)
         has_ids = bool(self._splicer.latest.deltas[0].token_ids)
         return fast if fast and fast.can_be_merged(has_ids=has_ids) else None
 
     def add_to_transcript(self, fast: FastRoute) -> None:
         try:
-            self._splicer.add_merged(fast.merge(), fast.events)
+            self._splicer.add_merged(fast.merge())
         except UNKNOWN_FORM:  # Such as text that is not UTF-8.
             self._lose_track()
         self._splicer.commit()
@@ -153,29 +173,26 @@ class ResumableLeg(Leg):
         try:
             edited = splicer.edit(event, data, document)
         except UNKNOWN_FORM:
-            self._lose_track()
-            return event
-        self.ending, self.possible_truncation = (
-            splicer.ending,
-            splicer.latest.possible_truncation or self.possible_truncation,
-        )
+            return self._pass_unread(event)
+        self.possible_truncation = splicer.latest.possible_truncation or self.possible_truncation
         for delta in splicer.latest.deltas:
             self._decide_on(delta)
         return edited
 
     def _decide_on(self, delta: Delta) -> None:
-        request, writers = self._request, self._splicer.writers
+        request, writer = self._request, self._splicer.writers.get(delta.choice, self._splicer.writer)
         for channel, text in delta.parts.items():
             self._withholds_to_the_end |= self._withholds_calls and channel[0] in CALL_KINDS
             if text and channel[0] not in TEXTLESS_KINDS:
                 self._is_due |= not (self._waits_out_spaces and text.isspace())
-        if not request.has_one_choice:
+        self._open_choices -= bool(delta.finish)
+        if request.choices > 1 and self._open_choices > 0:
             self._is_due |= bool(delta.finish)
-        elif delta.finish or (writers[0].draft.tokens or 0) >= (request.max_tokens or math.inf):
-            # No request can ask for zero tokens, so until the end a death rewinds to before the last one.
+        elif delta.finish or (writer.draft.tokens or 0) >= (request.max_tokens or math.inf):
+            # A death must leave something to ask for, so until the end it rewinds to before the last token.
             self._withholds_to_the_end = True
         ends_calls = delta.finish == TOOL_CALLS and self._withholds_calls and not self._record.why_lost
-        if ends_calls and writers[delta.choice].has_truncated_call():
+        if ends_calls and writer.has_truncated_call():
             self.possible_truncation = _TRUNCATED_CALL  # Release 0.20 reports an abort this way.
 
     def _may_release(self) -> bool:
@@ -186,9 +203,11 @@ class ResumableLeg(Leg):
         if not (self._is_due or self._textless > self._max_textless):
             return False
         if self._mode is Mode.HOLD:
-            delivered = self._record.delivered(self._splicer.writers[0].draft)
-            self._withholds_to_the_end = not safe_methods(
-                self._request, delivered, self._splicer.context.engine
+            context = self._splicer.context
+            delivered = self._record.delivered(0, self._splicer.writer.draft)
+            # What a leg adds to a continued answer is no less safe than what the client has.
+            self._withholds_to_the_end = not (
+                context.is_continued or is_sure_to_resume(self._request, delivered, context.engine)
             )
         return not self._withholds_to_the_end
 
@@ -198,15 +217,25 @@ class ResumableLeg(Leg):
         deltas = splicer.latest.deltas
         if len(deltas) > 1 or len((delta := deltas[0]).parts) > 1 or delta.logprobs or delta.finish:
             return 0
-        if self._waits_out_spaces or not (request.has_one_choice and splicer.is_past_the_cut):
+        if self._waits_out_spaces or not (request.choices == 1 and splicer.is_past_the_cut):
             return 0
         if not self._record.has_room_for(splicer.size + _FAST_BYTES):
             return 0
-        if (tokens := splicer.writers[0].draft.tokens) is None:
+        if (tokens := splicer.writer.draft.tokens) is None:
             return MAX_FAST_TOKENS
         # The token that reaches the limit is withheld, and only ids show which that is.
         left = request.max_tokens - tokens - 1 if request.max_tokens else MAX_FAST_TOKENS
         return min(left, MAX_FAST_TOKENS) if delta.token_ids else 0
+
+    def _end_early(self) -> None:
+        self.is_over, self.ends_stream = True, False
+        self._record.note_missing_end(True)
+
+    def _pass_unread(self, event: bytes) -> bytes:
+        if self._splicer.translator or self._splicer.is_checked:
+            raise MismatchError("the new stream has an unknown form", engine_refused=True)
+        self._lose_track()
+        return event
 
     def _lose_track(self) -> None:
         if self.method is not None and not self.has_output:

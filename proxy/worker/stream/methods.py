@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from msgspec.structs import replace
+
 from proxy.apis.features import Features
 from proxy.apis.parsed_request import Delivered, ParsedRequest
 
@@ -24,13 +26,36 @@ def safe_methods(request: ParsedRequest, delivered: Delivered, engine: Features)
     methods = []
     # Without ids, the text that a stop string kept back is lost at a cut, but its tokens still count.
     loses_text = request.text_lags and not delivered.has_all_ids
+    rebuilds_ids = not delivered.has_all_ids and request.can_rebuild_ids(delivered, engine)
     # A grammar starts over at a cut, which does no harm while the model is still thinking.
-    if request.can_be_continued and not delivered.other and not (request.has_grammar and delivered.text):
-        if delivered.has_all_ids and engine.returns_ids and request.tokens_are_safe(delivered, engine):
+    is_steered = request.has_grammar and delivered.text
+    if (
+        request.can_be_continued
+        and not delivered.other
+        and not (is_steered and not request.read_constraint())
+    ):
+        has_ids = rebuilds_ids or (delivered.has_all_ids and engine.returns_ids)
+        if has_ids and request.tokens_are_safe(delivered, engine):
             methods.append(Method.TOKENS)
-        text_is_whole = not delivered.reasoning and not (loses_text and request.shows_tokens)
-        if text_is_whole and request.text_is_safe(delivered, engine):
+        counted = replace(delivered, is_counted=True) if rebuilds_ids else delivered
+        if not (loses_text and request.shows_tokens) and request.text_is_safe(counted, engine):
             methods.append(Method.TEXT)
     if request.is_deterministic:
-        methods.insert(0 if request.depends_on_history or loses_text else len(methods), Method.REPLAY)
+        # These would give a sound answer, but perhaps not the one that the client can expect.
+        is_parsed_alike = not delivered.reasoning or (engine.chat_takes_ids and Method.TOKENS in methods)
+        may_differ = request.depends_on_history or loses_text or rebuilds_ids or is_steered
+        methods.insert(0 if may_differ or not is_parsed_alike else len(methods), Method.REPLAY)
     return methods
+
+
+def is_sure_to_resume(request: ParsedRequest, delivered: Delivered, engine: Features) -> bool:
+    """Mode `hold` withholds all else, even what Lifeline could most likely continue."""
+    if request.is_deterministic:
+        return True
+    is_plain = request.choices == 1 and not (request.has_grammar and delivered.text)
+    has_exact_ids = delivered.has_all_ids and engine.chat_takes_ids
+    return (
+        is_plain
+        and (has_exact_ids or not delivered.reasoning)
+        and bool(safe_methods(request, delivered, engine))
+    )

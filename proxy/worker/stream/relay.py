@@ -22,7 +22,7 @@ class Relay:
         self.leg = leg
         self.method = leg.method
         self.fast: FastRoute | None = None  # Open while events have had one shape.
-        self.is_complete = False  # The end of the answer has been let go.
+        self.is_complete = False  # The end of its leg has been let go.
         self.failure: Failure | None = None
         self.mismatch: MismatchError | None = None
         self._set_kept = set_kept
@@ -58,7 +58,7 @@ class Relay:
     def is_over(self) -> bool:
         """Whether to hang up on the engine. A rejection is read to its end, since it may be passed on."""
         if self.failure is None:
-            return self.leg.ending is not None
+            return self.leg.is_over
         return self.failure.kind is not FailureKind.REJECTED
 
     def build_request(self) -> Request:
@@ -115,7 +115,7 @@ class Relay:
             self._rejection += event
             return b""
         if self.is_complete:
-            return event
+            return event if leg.ends_stream else b""
         self._close_fast_route()
         if not leg.has_output:
             event = leg.take_prompt_ids(event)
@@ -135,10 +135,9 @@ class Relay:
         except MismatchError as error:
             self.failure, self.mismatch = _UNFIT, error.with_traceback(None)  # Which would make a cycle.
             return b""
-        if leg.ending is not None:
+        if leg.is_over:
             self.is_complete = True
-            return ready + leg.release() + leg.ending
-        if meaning is Meaning.END:
+        elif meaning is Meaning.END:
             self.failure, self.is_complete = leg.possible_truncation, leg.possible_truncation is None
         elif leg.fast_room > 0 and document is not None and meaning is Meaning.OUTPUT:
             self._open_fast_route(event)

@@ -3,11 +3,11 @@
 from array import array
 
 from proxy.apis.codec import ResumableCodec
-from proxy.apis.events import CALL_KINDS, REASONING, STOP, TEXT, Delta, Event, Usage
+from proxy.apis.events import CALL_KINDS, REASONING, STOP, TEXT, Delta, Event
 from proxy.apis.failures import MismatchError
 from proxy.apis.parsed_request import Document, NewPrompt
 from proxy.worker.stream.cut import shared_length
-from proxy.worker.stream.record import ResumeRecord
+from proxy.worker.stream.steering import Steering
 from proxy.worker.stream.stops import StopScanner
 from proxy.worker.stream.transcript import Cut, Transcript
 
@@ -15,27 +15,32 @@ from proxy.worker.stream.transcript import Cut, Transcript
 class ContinuationRewriter:
     def __init__(
         self,
-        record: ResumeRecord,
+        transcript: Transcript,
+        prompt_tokens: int | None,
         cut: Cut,
         prompt: NewPrompt,
         ids: list[int] | None,
         scanner: StopScanner | None,
+        steering: Steering | None,
     ) -> None:
         self.cut = cut
         self.has_found_stop = False  # One that the engine cannot see.
-        self._record = record
-        self._channel = record.transcripts[0].last_channel
+        self.is_steered = steering is not None
+        self._transcript = transcript
+        self._first_prompt_tokens = prompt_tokens
+        self._channel = transcript.last_channel
         self._translate = prompt.translate
         self._trimmed = prompt.trimmed
         self._expected_ids = None if ids is None else array("I", ids)  # The engine must echo them.
         self._scanner = scanner
+        self._steering = steering
         self._has_spoken = False
-        self._prompt_tokens: int | None = None
+        self._prompt_tokens: int | None = None  # Of this leg.
 
     @property
     def is_done(self) -> bool:
         """Whether text passes unchanged from here on."""
-        return self._has_spoken and not self._trimmed and self._scanner is None
+        return self._has_spoken and not (self._trimmed or self._scanner or self._steering or self.cut.finish)
 
     def decode(self, codec: ResumableCodec, document: Document) -> Event:
         """Gives the document the form of the client's API, and checks the prompt that it names."""
@@ -49,10 +54,27 @@ class ContinuationRewriter:
         if event.deltas and self._prompt_tokens is None:
             reported = event.usage.prompt if event.usage else None
             self._prompt_tokens = len(event.prompt_ids) if event.prompt_ids else reported
+        if self.cut.finish:
+            self._drop_output(event)
         return event
 
     def rewrite(self, delta: Delta, tokens: int | None) -> None:
-        """`tokens` is the count of the whole answer so far."""
+        """`tokens` is the count of the whole answer so far. Raises MismatchError and StrayError."""
+        self._join(delta, tokens)
+        if self._steering:
+            # The client's own stop strings may end an answer anywhere.
+            is_last = delta.finish == STOP and delta.stop_string is None
+            self._steering.check(delta.parts.get(TEXT, ""), is_last=is_last)
+
+    def _drop_output(self, event: Event) -> None:
+        """All that is wanted of the leg's one token is the chunk with the finish."""
+        for delta in event.deltas:
+            delta.parts, delta.token_ids, delta.logprobs, delta.stop_string = {}, [], 0, None
+            delta.finish = delta.finish and self.cut.finish
+        if usage := event.usage:
+            usage.completion = 0
+
+    def _join(self, delta: Delta, tokens: int | None) -> None:
         parts, channel = delta.parts, self._channel
         text = parts.get(channel, "")
         moves_on = bool(delta.finish) or any(each[0] in CALL_KINDS for each in parts)
@@ -84,15 +106,11 @@ class ContinuationRewriter:
         if usage is None or before is None:
             event.usage = None  # It would describe only this leg.
             return
-        usage.prompt = self._record.prompt_tokens or (usage.prompt and usage.prompt - before)
+        usage.prompt = self._first_prompt_tokens or (usage.prompt and usage.prompt - before)
         is_running = event.deltas and whole.tokens is not None
         usage.completion = (whole.tokens or 0) if is_running else before + usage.completion
         # Parsers miscount once the tags are in the prompt: qwen3 takes the answer for thought.
         usage.reasoning = whole.reasoning_tokens
-
-    def final_usage(self, whole: Transcript) -> Usage | None:
-        prompt, tokens = self._record.prompt_tokens, whole.tokens
-        return None if prompt is None or tokens is None else Usage(prompt, tokens, whole.reasoning_tokens)
 
     def _check_first_words(self, delta: Delta, text: str, tokens: int | None) -> None:
         # A reasoning parser that misreads the prompt puts the answer in the wrong field.
@@ -103,7 +121,7 @@ class ContinuationRewriter:
             is_misplaced = REASONING in delta.parts
         if is_misplaced:
             raise MismatchError("the reasoning parser lost its place", engine_refused=True)
-        if self.cut.tokens and self._prompt_tokens and self._prompt_tokens == self._record.prompt_tokens:
-            delivered = self._record.transcripts[0].read(self._channel)
+        if self.cut.tokens and self._prompt_tokens and self._prompt_tokens == self._first_prompt_tokens:
+            delivered = self._transcript.read(self._channel)
             if shared_length(text, delivered) >= min(len(text), len(delivered)) > 0:
                 raise MismatchError("the engine began the answer again", engine_refused=True)

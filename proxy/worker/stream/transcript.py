@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from proxy.apis.events import REASONING, TEXT, TEXTLESS_KINDS, Channel, Delta, Kind, Usage
+from proxy.apis.events import END_OF_REASONING, REASONING, TEXT, TEXTLESS_KINDS, Channel, Delta, Kind, Usage
 from proxy.apis.failures import MismatchError
 
 _FINISH: Channel = (Kind.STRUCTURE, "finish")
@@ -25,6 +25,7 @@ class Cut:
     pending: str = ""  # Their text that the client does not have yet.
     overlap: int = 0  # Bytes that the client has beyond their text. The next leg must repeat them.
     spells_text: bool = True  # False if some of their text is lost.
+    finish: str | None = None  # Set if the answer ends here. The leg's one token is then dropped.
 
 
 @dataclass(slots=True)
@@ -33,11 +34,17 @@ class Transcript:
     last_channel: Channel = TEXT
     tokens: int | None = None
     has_all_ids: bool = False
+    is_finished: bool = False
     reasoning_span: tuple[int, int] = (0, 0)  # The count of tokens before its first, and at its last.
 
     @property
     def text_channels(self) -> set[Channel]:
-        return self.channels.keys() - _TOKEN_CHANNELS
+        """Tool calls have such channels too, but what only gives the answer its form has not."""
+        return {each for each in self.channels.keys() - _TOKEN_CHANNELS if each[0] is not Kind.STRUCTURE}
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.last_channel == REASONING
 
     @property
     def reasoning_tokens(self) -> int:
@@ -49,10 +56,18 @@ class Transcript:
     def ids(self) -> list[int]:
         return array("I", self.channels.get(_IDS, b"")).tolist()
 
+    def adopt_ids(self, ids: list[int], reasoning_span: tuple[int, int]) -> None:
+        self.channels[_IDS] = bytearray(array("I", ids))
+        self.tokens, self.has_all_ids, self.reasoning_span = len(ids), True, reasoning_span
+
+    def end_reasoning(self, *, by_model: bool) -> None:
+        """Text comes next. If Lifeline has decided that, the ids lack the tag."""
+        self.last_channel, self.has_all_ids = TEXT, self.has_all_ids and by_model
+
     def rewind_to(self, tokens: int | None) -> None:
         """Forgets later ids. Only for a client that was not sent them."""
-        if self.has_all_ids and tokens is not None and _IDS in self.channels:
-            del self.channels[_IDS][tokens * _ID_SIZE :]
+        if tokens is not None:
+            del self.channels.get(_IDS, bytearray())[tokens * _ID_SIZE :]
             self.tokens = tokens
 
 
@@ -66,7 +81,7 @@ class TranscriptWriter:
         self.follows_all_ids = cut is None or (transcript.has_all_ids and cut.spells_text)
         # Its channels hold only what is new. The rest of it describes the whole.
         span = transcript.reasoning_span if cut else (0, 0)
-        self.draft = Transcript({}, transcript.last_channel, self._tokens_before, False, span)
+        self.draft = Transcript({}, transcript.last_channel, self._tokens_before, reasoning_span=span)
         behind = {channel: len(data) for channel, data in transcript.channels.items()}
         if cut is not None:
             rewound = (transcript.tokens or 0) - (cut.tokens or 0)
@@ -112,7 +127,11 @@ class TranscriptWriter:
             data = self._skip_repeated(_LOGPROBS, b"." * delta.logprobs)
             delta.logprobs = len(data)
             size += self._append(_LOGPROBS, data)
-        if delta.finish:
+        if delta.finish == END_OF_REASONING:
+            delta.finish = None
+            self.draft.end_reasoning(by_model=True)
+        elif delta.finish:
+            self.draft.is_finished = True
             data = self._skip_repeated(_FINISH, delta.finish.encode())
             delta.finish = delta.finish if data else None
             size += self._append(_FINISH, data)
@@ -137,6 +156,7 @@ class TranscriptWriter:
                 old.channels[channel] = data
         new.channels.clear()
         old.last_channel, old.reasoning_span = new.last_channel, new.reasoning_span
+        old.is_finished |= new.is_finished
         # A replay can bring new text while the ids that ran ahead of it are still being compared.
         if not (self._behind and new.has_all_ids):
             old.tokens, old.has_all_ids = new.tokens, new.has_all_ids

@@ -1,23 +1,32 @@
-"""OpenAI's Responses API."""
+"""The events and errors of the Responses API."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from proxy.apis import conversation, sse
+from proxy.apis.as_chat import ChatBased
 from proxy.apis.client_json import first_byte, is_true, read_text, split
-from proxy.apis.codec import ABORTED, MARKED_FAILED, Codec, LegContext, Meaning, Outline, ResumableCodec
+from proxy.apis.codec import ABORTED, MARKED_FAILED, Codec, LegContext, Meaning, Outline, Post, Translator
 from proxy.apis.conversation import Conversation, Message
-from proxy.apis.events import Delta, Event, Kind
-from proxy.apis.failures import Failure, FailureKind
+from proxy.apis.events import REASONING, TEXT, Channel, Delta, Event, Kind, Usage
+from proxy.apis.failures import Failure, FailureKind, MismatchError
 from proxy.apis.keep_alive import ResponsesKeepAlive
 from proxy.apis.nesting import UNREADABLE
 from proxy.apis.parsed_request import Document, ParsedRequest
+from proxy.apis.responses.request import ResponsesRequest
+from proxy.apis.responses.store import store, unwrap
+from proxy.apis.responses.translator import DONE, OPEN, RESPONSE, ResponsesTranslator, encode_event, note_done
 
 _CLIENT_SIDE_TOOLS = ("function", "custom", "namespace")
 _INDEXES = ("output_index", "content_index", "summary_index")
+_CHANNELS = {"response.output_text.delta": TEXT, "response.reasoning_text.delta": REASONING}
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_ONE_TOKEN = {"input": "ping", "max_output_tokens": 1, "stream": True, "store": False, "ignore_eos": True}
 _LONGEST_ID = 512
 _MAY_BE_ABORTED = Failure(FailureKind.REJECTED, "an aborted response marked as completed")
 
@@ -56,17 +65,15 @@ class _PromptOutline(_Outline):
         return conversation.of_messages(turns, self.instructions) if turns else None
 
 
-class ResponsesRequest(ParsedRequest):
-    def replay_changes(self, notes: Document) -> Document:
-        return {"request_id": notes.get("id")}  # The stored response must have the id that the client has.
-
-
 class StoredResponses(Codec):
     """Responses that live in the engine. Their client can cancel them, so `cancelled` is no failure."""
 
     streams = True
     token_keys = ("delta", "sequence_number")
     unrecorded_keys = ("token", "logprob", "bytes")
+
+    def unwrap(self, body: bytes) -> bytes:
+        return unwrap(body)
 
     def error_event(self, status: int, fields: Document, events_sent: bytes) -> bytes:
         numbers = re.findall(rb'"sequence_number":\s*(\d{1,15})', events_sent)
@@ -80,7 +87,7 @@ class StoredResponses(Codec):
         return sse.encode_event(msgspec.json.encode(event), "error")
 
 
-class Responses(StoredResponses, ResumableCodec):
+class Responses(StoredResponses, ChatBased):
     path = "/v1/responses"
     keep_alive_type = ResponsesKeepAlive
     request_type = ResponsesRequest
@@ -94,50 +101,78 @@ class Responses(StoredResponses, ResumableCodec):
     def decode(self, document: Document) -> Event:
         name, item, text = document["type"], document.get("item") or {}, document.get("delta")
         if isinstance(text, str):
-            kind = (
-                Kind.REASONING
-                if "reasoning" in name
-                else Kind.CALL_ARGUMENTS
-                if "call" in name
-                else Kind.TEXT
-            )
+            kind = Kind.CALL_ARGUMENTS if "call" in name else Kind.TEXT
         else:
             is_call = name == "response.output_item.added" and item.get("type") not in (
                 "message",
                 "reasoning",
             )
-            kind, text = (
-                Kind.CALL_START if is_call else Kind.STRUCTURE,
-                f"{item.get('type')} {item.get('name')};",
-            )
-        event = Event([Delta({(kind, name, *map(document.get, _INDEXES)): text})])
+            kind = Kind.CALL_START if is_call else Kind.STRUCTURE
+            text = f"{item.get('type')} {item.get('name')};"
+        channel = _CHANNELS.get(name) or (kind, name, *map(document.get, _INDEXES))
+        event = Event([Delta({channel: text}, finish=name if name in _LAST_EVENTS else None)])
         if response := document.get("response"):
             event.model = response.get("model") or ""
             # Release 0.32 reports an abort this way too. Only a probe can tell.
             event.possible_truncation = _MAY_BE_ABORTED if response.get("status") == "completed" else None
         return event
 
+    def count_prompt(self, event: Event, document: Document, leg: LegContext) -> int | None:
+        """A response that has no limit of its own says how much of the context is left."""
+        engine, room = leg.engine, (document.get("response") or {}).get("max_output_tokens")
+        has_limit = (
+            leg.request.sets("max_output_tokens") or engine.max_new_tokens or engine.chat_default_limit
+        )
+        return engine.context - room if engine.context and room and not has_limit else None
+
     def encode(self, event: Event, document: Document, leg: LegContext) -> bool:
-        notes, item, response = leg.notes, document.get("item"), document.get("response") or {}
-        if document["type"] == "response.output_item.added":
+        notes, name, item = leg.notes, document["type"], document.get("item")
+        if name == "response.output_item.added":
             _note_ids(document["output_index"], item or {}, notes)
-        for key in ("id", "created_at") if response else ():
-            if key in response:
-                response[key] = notes.setdefault(key, response[key])
-        if not leg.is_resumed:
-            return True
-        if isinstance(document.get("delta"), str):
-            [document["delta"]] = event.deltas[0].parts.values()
-        if "sequence_number" in document:
-            document["sequence_number"] = event.number
-        for holder in filter(None, (document, item, *response.get("output", ()))):
-            for key in holder.keys() & ("id", "item_id", "call_id"):
-                holder[key] = notes.get(f"alias {holder[key]}", holder[key])
+        response = document.get("response") or {}
+        for key in response.keys() & ("id", "created_at"):
+            response[key] = notes.setdefault(key, response[key])
+        if leg.is_resumed:
+            if isinstance(document.get("delta"), str):
+                [document["delta"]] = event.deltas[0].parts.values()
+            for holder in filter(None, (document, item, *response.get("output", ()))):
+                for key in holder.keys() & ("id", "item_id", "call_id"):
+                    holder[key] = notes.get(f"alias {holder[key]}", holder[key])
+        if name == "response.created":
+            notes |= {RESPONSE: msgspec.json.encode(response), DONE: b"", OPEN: None}
+        elif name == "response.output_item.added":
+            notes[OPEN] = item
+        elif name == "response.output_item.done" and item:
+            note_done(notes, item)
+        elif name in _LAST_EVENTS and leg.is_resumed:
+            notes["ending"] = encode_event(name.removeprefix("response."), {"response": response})
         return True
+
+    def translator(
+        self, leg: LegContext, request: ParsedRequest, delivered: Callable[[Channel], str]
+    ) -> Translator:
+        assert isinstance(request, ResponsesRequest)
+        return ResponsesTranslator(leg, request, delivered)
+
+    def encode_end(self, usage: Usage | None, leg: LegContext) -> bytes:
+        return bytes(leg.notes["ending"])
+
+    async def store(self, ending: bytes, request: ParsedRequest, post: Post) -> bytes:
+        assert isinstance(request, ResponsesRequest)
+        *closing, last = sse.split_events(ending)
+        response = msgspec.json.decode(sse.data_of(last) or b"")["response"]
+        await store(response, request, post)
+        with suppress(MismatchError):
+            # Releases differ in the event that ends such a response, and SDKs treat the two differently.
+            if response["status"] == "incomplete" and b'"response.incomplete"' in await post(
+                self.path, _ONE_TOKEN
+            ):
+                last = encode_event("incomplete", {"response": response})
+        return b"".join([*closing, last])
 
     def _read_payload(self, document: Document) -> Meaning | Failure:
         kind = str(document.get("type"))
-        if kind in ("response.completed", "response.incomplete", "response.failed"):
+        if kind in _LAST_EVENTS:
             response = document.get("response")
             return (isinstance(response, dict) and self._read_answer(response)) or Meaning.END
         if kind in ("response.created", "response.queued", "response.in_progress") or kind.endswith(".added"):

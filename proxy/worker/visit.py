@@ -1,0 +1,57 @@
+"""A call's stay on one backend. It counts as one attempt, although a resume may take many requests."""
+
+import asyncio
+from collections.abc import Callable
+
+from proxy.worker.attempt import Attempt, AttemptDeps, Outcome
+from proxy.worker.call import Call
+from proxy.worker.poison.trial import Trial
+from proxy.worker.scheduling.scheduler import Slot
+from proxy.worker.stream import Relay
+
+
+class Visit:
+    def __init__(
+        self, call: Call, slot: Slot, trial: Trial | None, deps: AttemptDeps, may_move: Callable[[], bool]
+    ) -> None:
+        self.attempt: Attempt | None = None  # The one that failed, or else the latest.
+        self._call = call
+        self._slot = slot
+        self._trial = trial
+        self._deps = deps
+        self._may_move = may_move
+        self._is_counted = False
+
+    async def run(self, relays: list[Relay]) -> bool:
+        """Returns whether all their streams went to the client. A failure of one ends the others."""
+        if len(relays) == 1:
+            return await self._send(relays[0]) is None
+        tasks = [asyncio.create_task(self._send(relay)) for relay in relays]
+        failed = None
+        try:
+            for task in asyncio.as_completed(tasks):
+                if failed := await task:
+                    break
+        finally:
+            for each in tasks:
+                each.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        self.attempt = failed or self.attempt
+        return failed is None
+
+    def close(self) -> None:
+        self.attempt = None  # They would be a cycle.
+
+    async def _send(self, relay: Relay) -> Attempt | None:
+        """Returns the attempt if there is more to say of it."""
+        attempt = Attempt(self._call, self._slot, self._trial, relay, self._deps, self._may_move, self._count)
+        self.attempt = attempt
+        await attempt.run()
+        return None if attempt.outcome == Outcome() else attempt
+
+    def _count(self) -> None:
+        if not self._is_counted:
+            self._is_counted = True
+            self._call.history.note_attempt(self._slot.backend)
+            if self._trial is not None:
+                self._trial.note_sent()
