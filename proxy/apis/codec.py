@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from proxy.apis import conversation, sse
 from proxy.apis.conversation import Conversation, Message
-from proxy.apis.events import Channel, Delta, Event, Usage
+from proxy.apis.events import Channel, Delta, Event, Kind, Usage
 from proxy.apis.failures import EngineError, Failure, FailureKind, judge_error, parse_object
 from proxy.apis.features import Features
 from proxy.apis.keep_alive import KeepAlive
@@ -147,12 +147,26 @@ class Translator(ABC):
 
     text_keys: tuple[str, ...]  # Where its events have their text, for the fast route.
 
+    def __init__(self) -> None:
+        self._call_ids: dict[Hashable, str] = {}
+        self._begun_calls: set[Hashable] = set()
+
     @abstractmethod
     def write(self, delta: Delta) -> bytes: ...
 
     @abstractmethod
     def end(self, usage: Usage | None) -> bytes:
         """All that follows the last text."""
+
+    def _pieces(self, delta: Delta) -> Iterator[tuple[Channel, str, str | None]]:
+        """Each with its text. The name that begins a call has its id too, and comes only once."""
+        self._call_ids |= delta.call_ids or {}
+        for channel, text in delta.parts.items():
+            if text and channel[0] is not Kind.CALL_NAME:
+                yield channel, text, None
+            elif text and channel[1] not in self._begun_calls:
+                self._begun_calls.add(channel[1])
+                yield channel, text, self._call_ids[channel[1]]
 
 
 class ResumableCodec(Codec, ABC):

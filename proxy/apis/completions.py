@@ -5,7 +5,8 @@ from functools import cached_property
 
 from msgspec import Raw
 
-from proxy.apis.choices import SPENT_FIELDS, ChoicesRequest, ResumableChoices
+from proxy.apis.choices import ResumableChoices
+from proxy.apis.choices_request import SPENT_FIELDS, ChoicesRequest
 from proxy.apis.client_json import split, write_ids
 from proxy.apis.codec import LegContext
 from proxy.apis.events import TEXT, Channel, Delta
@@ -23,8 +24,6 @@ class CompletionsRequest(ChoicesRequest):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.shows_tokens = self.params.logprobs is not None or bool(self.params.return_token_ids)
-        if _SEVERAL_PROMPTS.match(memoryview(self._fields.get("prompt", Raw()))):
-            self.prompts = len(self._each_prompt)
 
     def added_fields(self, engine: Features) -> AddedFields:
         has_ids = engine.returns_ids and not self.params.echo  # With ids, the echoed prompt is left out.
@@ -61,6 +60,10 @@ class CompletionsRequest(ChoicesRequest):
         else:
             ids = prompt + await tokenize({"prompt": answer, "add_special_tokens": False})
         return self.prompt_from_ids(ids, answer, engine, is_reasoning=False)
+
+    def _count_prompts(self) -> int:
+        has_list = _SEVERAL_PROMPTS.match(memoryview(self._fields.get("prompt", Raw())))
+        return len(self._each_prompt) if has_list else 1
 
     def _only(self, choice: int) -> Document:
         prompt = {"prompt": self._each_prompt[choice // self.choices_per_prompt]} if self.prompts > 1 else {}

@@ -26,7 +26,8 @@ CALL_KINDS = frozenset({Kind.CALL_START, Kind.CALL_NAME, Kind.CALL_ARGUMENTS})
 TEXTLESS_KINDS = frozenset({Kind.CALL_START, Kind.STRUCTURE})
 # The reasons for a finish that Lifeline has to know.
 STOP, LENGTH, TOOL_CALLS = "stop", "length", "tool_calls"
-END_OF_REASONING = "end_of_reasoning"  # Of a leg that was to go only so far. No client sees it.
+# These end a leg that was only to finish the reasoning, with its tag or without. No client sees them.
+REASONING_CLOSED, REASONING_LEFT_OPEN = REASONING_ENDS = "reasoning_closed", "reasoning_left_open"
 
 
 class Delta(Struct):

@@ -1,6 +1,7 @@
 """Sampled Messages, Responses and reasoning go on from the cut, also where chat takes no prompt ids."""
 
 import json
+import re
 
 import pytest
 
@@ -125,6 +126,13 @@ async def test_hidden_reasoning_goes_on_and_stays_hidden(rig, flags):
         assert heard == expected
         assert not any('"reasoning"' in event for event in heard.events)
     assert (await rig.resumes())["tokens"] > 15
+
+
+async def test_a_model_that_does_not_close_its_reasoning_still_makes_its_call(rig):
+    await rig.start(*PARSERS, "--ignore-prompt-ids")
+    rig.edit(edit_stream=lambda stream, leg: re.sub(rb'"stop_reason":\d+', b'"stop_reason":null', stream))
+    heard = await rig.cut(CHAT, chat(tools=TOOLS[:1], max_tokens=200, **SAMPLED), 4)
+    assert (heard.error, [name for name, _ in heard.calls]) == (None, ["weather"])
 
 
 async def test_reasoning_goes_on_where_a_parser_swallows_ids(rig):

@@ -19,9 +19,9 @@ class MessagesTranslator(Translator):
     text_keys = ("text", "thinking", "partial_json")
 
     def __init__(self, leg: LegContext) -> None:
-        self._notes = leg.notes
+        super().__init__()
+        self._notes, self._first_usage = leg.notes, leg.notes[USAGE]
         self._finish = Delta({})
-        self._has_called = False
         self._after_call = ""  # A block cannot be opened again, and its call may go on after such text.
 
     def write(self, delta: Delta) -> bytes:
@@ -30,21 +30,18 @@ class MessagesTranslator(Translator):
         return b"".join(map(_encode, self._events(delta)))
 
     def end(self, usage: Usage | None) -> bytes:
-        finish, reason = self._finish, "tool_use" if self._has_called else "end_turn"
+        finish, reason = self._finish, "tool_use" if self._begun_calls else "end_turn"
         reason = (
             "max_tokens" if finish.finish == LENGTH else "stop_sequence" if finish.stop_string else reason
         )
         stop = {"stop_reason": reason, "stop_sequence": finish.stop_string}
-        counts = self._notes[USAGE] | ({"output_tokens": usage.completion} if usage else {})
+        counts = self._first_usage | ({"output_tokens": usage.completion} if usage else {})
         ending = [{"type": "message_delta", "delta": stop, "usage": counts}, {"type": "message_stop"}]
         return b"".join(map(_encode, [*self._close(), *ending]))
 
     def _events(self, delta: Delta) -> Iterator[Document]:
-        for channel, text in delta.parts.items():
-            if not text:
-                continue
-            if channel[0] is Kind.CALL_NAME:
-                call_id, self._has_called = (delta.call_ids or {})[channel[1]], True
+        for channel, text, call_id in self._pieces(delta):
+            if call_id:
                 yield from self._open({"type": "tool_use", "id": call_id, "name": text, "input": {}})
             elif channel[0] is Kind.CALL_ARGUMENTS:
                 yield self._delta({"type": "input_json_delta", "partial_json": text})

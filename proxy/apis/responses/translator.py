@@ -24,7 +24,9 @@ class ResponsesTranslator(Translator):
     def __init__(
         self, leg: LegContext, request: ResponsesRequest, delivered: Callable[[Channel], str]
     ) -> None:
+        super().__init__()
         self._notes = notes = leg.notes
+        self._first_response = notes[RESPONSE]
         self._functions = request.functions()
         self._hides_reasoning = leg.added.reasoning
         self._finish: str | None = None
@@ -41,18 +43,18 @@ class ResponsesTranslator(Translator):
         return b"".join(self._events(delta))
 
     def end(self, usage: Usage | None) -> bytes:
-        closing, response = b"".join(self._close()), msgspec.json.decode(self._notes[RESPONSE])
+        closing, response = b"".join(self._close()), msgspec.json.decode(self._first_response)
         response |= {"status": "completed", "output": self._done_items(), "usage": usage and _usage(usage)}
         if self._finish == LENGTH:
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return closing + encode_event("completed", {"response": response})
 
     def _events(self, delta: Delta) -> Iterator[bytes]:
-        for channel, text in delta.parts.items():
-            if not text or (channel == REASONING and self._hides_reasoning):
+        for channel, text, call_id in self._pieces(delta):
+            if channel == REASONING and self._hides_reasoning:
                 continue
-            if channel[0] is Kind.CALL_NAME:
-                yield from self._open(self._new_call(text, (delta.call_ids or {})[channel[1]]))
+            if call_id:
+                yield from self._open(self._new_call(text, call_id))
             elif channel[0] is Kind.CALL_ARGUMENTS:
                 yield self._add(text)
             elif kind := _ITEM_TYPES.get(channel):
@@ -112,7 +114,7 @@ class ResponsesTranslator(Translator):
 
 
 def note_done(notes: Document, item: Document) -> None:
-    notes[DONE], notes[OPEN] = b"%s,%s" % (notes[DONE], msgspec.json.encode(item)), None
+    notes[DONE], notes[OPEN] = b"%s,%s" % (notes.get(DONE, b""), msgspec.json.encode(item)), None
 
 
 def encode_event(name: str, fields: Document) -> bytes:

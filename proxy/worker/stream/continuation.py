@@ -61,7 +61,7 @@ class ContinuationBuilder:
     async def by_text(self) -> Continuation:
         transcript, engine = self._transcript, self._engine
         if transcript.is_reasoning:  # Few templates can leave it open, so the model has to answer now.
-            transcript.end_reasoning(by_model=False)
+            transcript.end_reasoning(has_tag=False)
         cut = await self._cut_for_text()
         answer = spell_out(transcript, engine) + cut.pending
         tokenize = self._tokenizer.tokenize

@@ -50,7 +50,7 @@ class ResumeRecord:
             text=TEXT in channels,
             reasoning=REASONING in channels,
             is_reasoning=latest.is_reasoning,
-            other=not channels <= {TEXT, REASONING} or (latest.is_reasoning and TEXT in channels),
+            other=not channels <= {TEXT, REASONING},
             has_all_ids=latest.has_all_ids and self._has_prompt_ids(choice),
             is_counted=latest.tokens is not None,
         )

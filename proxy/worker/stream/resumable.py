@@ -104,7 +104,7 @@ class ResumableStream(Stream):
             return b""
         usage, translator = record.usage(), splicer.translator
         ending = translator.end(usage) if translator else self._codec.encode_end(usage, splicer.context)
-        if self._codec.stores_answers:
+        if self._codec.stores_answers and "id" in record.notes:
             self._deps.on_stored(record.notes["id"], backend)
         post = partial(self._post, backend)
         try:

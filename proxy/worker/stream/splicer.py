@@ -4,7 +4,7 @@ import msgspec
 
 from proxy.apis import sse
 from proxy.apis.codec import LegContext, ResumableCodec, Translator
-from proxy.apis.events import END_OF_REASONING, Delta, Event
+from proxy.apis.events import REASONING_ENDS, Delta, Event
 from proxy.apis.failures import MismatchError
 from proxy.apis.parsed_request import Document
 from proxy.worker.stream.record import ResumeRecord
@@ -116,7 +116,7 @@ class Splicer:
         writer.count(delta, event.usage)
         if self._rewriter:
             self._rewriter.rewrite(delta, writer.draft.tokens)
-            self.has_ended = self._rewriter.has_found_stop or delta.finish == END_OF_REASONING
+            self.has_ended = self._rewriter.has_found_stop or delta.finish in REASONING_ENDS
         self.size += writer.add(delta)
         if self.behind and not writer.is_behind:
             self.behind.discard(delta.choice)

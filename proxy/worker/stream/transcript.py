@@ -5,7 +5,17 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from proxy.apis.events import END_OF_REASONING, REASONING, TEXT, TEXTLESS_KINDS, Channel, Delta, Kind, Usage
+from proxy.apis.events import (
+    REASONING,
+    REASONING_CLOSED,
+    REASONING_ENDS,
+    TEXT,
+    TEXTLESS_KINDS,
+    Channel,
+    Delta,
+    Kind,
+    Usage,
+)
 from proxy.apis.failures import MismatchError
 
 _FINISH: Channel = (Kind.STRUCTURE, "finish")
@@ -60,9 +70,9 @@ class Transcript:
         self.channels[_IDS] = bytearray(array("I", ids))
         self.tokens, self.has_all_ids, self.reasoning_span = len(ids), True, reasoning_span
 
-    def end_reasoning(self, *, by_model: bool) -> None:
-        """Text comes next. If Lifeline has decided that, the ids lack the tag."""
-        self.last_channel, self.has_all_ids = TEXT, self.has_all_ids and by_model
+    def end_reasoning(self, *, has_tag: bool) -> None:
+        """Text comes next. `has_tag` is whether the ids say so too."""
+        self.last_channel, self.has_all_ids = TEXT, self.has_all_ids and has_tag
 
     def rewind_to(self, tokens: int | None) -> None:
         """Forgets later ids. Only for a client that was not sent them."""
@@ -127,9 +137,9 @@ class TranscriptWriter:
             data = self._skip_repeated(_LOGPROBS, b"." * delta.logprobs)
             delta.logprobs = len(data)
             size += self._append(_LOGPROBS, data)
-        if delta.finish == END_OF_REASONING:
+        if delta.finish in REASONING_ENDS:
+            self.draft.end_reasoning(has_tag=delta.finish == REASONING_CLOSED)
             delta.finish = None
-            self.draft.end_reasoning(by_model=True)
         elif delta.finish:
             self.draft.is_finished = True
             data = self._skip_repeated(_FINISH, delta.finish.encode())

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions API."""
+"""A chat request, and the ways in which engines take up its answer."""
 
 from contextlib import suppress
 from functools import cached_property, partial
@@ -8,22 +8,17 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from proxy.apis.choices import BORROWED_PROMPT_IDS, SPENT_FIELDS, ChoicesRequest, ResumableChoices
+from proxy.apis.chat.from_completions import completion_to_chat
+from proxy.apis.choices_request import SPENT_FIELDS, ChoicesRequest
 from proxy.apis.client_json import first_byte, split, write_ids, write_value
-from proxy.apis.codec import LegContext
 from proxy.apis.conversation import Message
-from proxy.apis.events import END_OF_REASONING, REASONING, TEXT, Channel, Delta, Kind
 from proxy.apis.failures import MismatchError
 from proxy.apis.features import Features, ReasoningTags
 from proxy.apis.http import Request
-from proxy.apis.keep_alive import ChatKeepAlive
 from proxy.apis.nesting import UNREADABLE
 from proxy.apis.parsed_request import AddedFields, Delivered, Document, NewPrompt, Tokenize
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
-_REASONING_KEYS = ("reasoning", "reasoning_content")  # Releases use either, or both.
-_NOT_TEXT = frozenset({"role", "tool_calls", *_REASONING_KEYS})
-_CALL_KEYS = {"name": Kind.CALL_NAME, "arguments": Kind.CALL_ARGUMENTS}
 _TEMPLATE_FIELDS = ("tools", "documents", "chat_template", "chat_template_kwargs")
 _PROMPT_FIELDS = (
     *("messages", "tools", "chat_template", "chat_template_kwargs", "mm_processor_kwargs"),
@@ -176,102 +171,5 @@ class ChatRequest(ChoicesRequest):
             stop_ids = [*(self.read("stop_token_ids") or ()), tags.end_id]
             changes |= {"stop_token_ids": stop_ids, "min_tokens": msgspec.UNSET}
         target = self.request.target.replace(b"/chat/", b"/", 1)
-        translate = partial(_completion_to_chat, top, tags)
+        translate = partial(completion_to_chat, top, tags, self.offers_tools)
         return NewPrompt(changes, len(ids), needs_limit=True, target=target, translate=translate)
-
-
-class Chat(ResumableChoices):
-    path = "/v1/chat/completions"
-    keep_alive_type = ChatKeepAlive
-    request_type = ChatRequest
-    has_reasoning = True
-
-    def _read_parts(self, choice: Document) -> dict[Channel, str]:
-        body = choice["delta"]
-        thought = body.get("reasoning") or body.get("reasoning_content")
-        parts = {REASONING: thought} if thought else {}
-        for key, text in body.items():
-            if text and key not in _NOT_TEXT:
-                parts[TEXT if key == "content" else (Kind.TEXT, key)] = text
-        for call in body.get("tool_calls") or ():
-            index, function = call.get("index", 0), call.get("function") or {}
-            if call.get("id"):
-                parts[Kind.CALL_START, index] = "."  # A replay has another id.
-            for key, kind in _CALL_KEYS.items():
-                if function.get(key) or key == "arguments":
-                    parts[kind, index] = parts.get((kind, index), "") + (function.get(key) or "")
-        return parts
-
-    def _write_choice(self, delta: Delta, choice: Document, leg: LegContext) -> None:
-        body = choice["delta"]
-        if REASONING in delta.parts and "reasoning_keys" not in leg.notes:
-            leg.notes["reasoning_keys"] = [key for key in _REASONING_KEYS if body.get(key)]
-        if leg.is_resumed:
-            choice["delta"] = body = _rewritten(body, dict(delta.parts), leg.notes)
-        if leg.added.reasoning:
-            for key in body.keys() & _REASONING_KEYS:
-                del body[key]
-            if leg.engine.reasons or "reasoning_keys" in leg.notes:  # These would give it away.
-                choice |= dict.fromkeys(choice.keys() & ("logprobs", "token_ids"))
-
-
-def _rewritten(body: Document, parts: dict[Channel, str], notes: Document) -> Document:
-    calls = [call for call in body.get("tool_calls") or () if _write_call(call, parts)]
-    # What is left of the engine's own are its empty values.
-    body = {key: value for key, value in body.items() if not value and key != "role"}
-    for channel, text in parts.items():
-        if channel == REASONING:
-            body |= dict.fromkeys(notes["reasoning_keys"], text)
-        elif channel[0] is Kind.TEXT:
-            body["content" if channel == TEXT else str(channel[1])] = text
-    return body | {"tool_calls": calls} if calls else body
-
-
-def _write_call(call: Document, parts: dict[Channel, str]) -> bool:
-    """Takes the call's own out of `parts`. Returns whether any of it is new."""
-    index, function = call.get("index", 0), call.get("function") or {}
-    if call.get("id") and not parts.pop((Kind.CALL_START, index), ""):
-        del call["id"]  # The client keeps the id that it got first.
-        call.pop("type", None)
-    for key, kind in _CALL_KEYS.items():
-        if function.get(key):
-            function[key] = parts.pop((kind, index), "")
-    return bool(call.get("id") or any(map(function.get, _CALL_KEYS)))
-
-
-def _completion_to_chat(top_logprobs: int, tags: ReasoningTags | None, chunk: Document) -> None:
-    chunk["object"] = "chat.completion.chunk"
-    if chunk.get("usage") is None:
-        chunk.pop("usage", None)
-    for place, choice in enumerate(chunk["choices"]):
-        finish, text = choice.get("finish_reason"), choice.get("text") or ""
-        ending = {"stop_reason": choice.get("stop_reason")} if finish else {}
-        if tags and choice.get("stop_reason") == tags.end_id:
-            finish, text, ending = END_OF_REASONING, text.removesuffix(tags.end), {}
-        if prompt := choice.get("prompt_token_ids"):
-            chunk[BORROWED_PROMPT_IDS] = prompt
-        chunk["choices"][place] = {
-            "index": choice.get("index", 0),
-            "delta": {"content": text} if tags is None else {"reasoning": text} if text else {},
-            "logprobs": _chat_logprobs(choice.get("logprobs"), top_logprobs),
-            "finish_reason": finish,
-            **ending,
-            **({"token_ids": choice["token_ids"]} if "token_ids" in choice else {}),
-        }
-
-
-def _chat_logprobs(logprobs: Document | None, top: int) -> Document | None:
-    def entry(token: str, logprob: float | None) -> Document:
-        return {"token": token, "logprob": logprob, "bytes": list(token.encode(errors="replace"))}
-
-    if not logprobs:
-        return None
-    columns = logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"]
-    content = [
-        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in (others or {}).items()][:top]}
-        for token, logprob, others in zip(*columns, strict=False)
-    ]
-    return {"content": content}
-
-
-CHAT = Chat()
