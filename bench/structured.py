@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field
 
 from proxy.apis.grammar import Checker, Constraint
 
-ANSWERS, CUTS = 4, 5  # For each constraint, and for each answer.
+ANSWERS, CUTS = 4, 8  # For each constraint, and for each answer.
 RECORDED_TOKENS, MOST_TOKENS, MOST_ROUNDS = 64, 128, 32
 TARGET = 0.95
 
@@ -162,7 +162,8 @@ async def compare_replays(engine, recorded):
 
 
 async def compare_continuations(engine, recorded):
-    print("| Constraint | Cuts | Free | Steered | Requests: median | Most | Lost |\n" + "|---" * 7 + "|")
+    print("| Constraint | Cuts | Free | Free, ended when whole | Steered | Median requests | Most | Lost |")
+    print("|---" * 8 + "|")
     outcomes = []
     batches = [
         asyncio.gather(*(steer(engine, each, cut) for each in group for cut in cuts_of(each)))
@@ -171,8 +172,10 @@ async def compare_continuations(engine, recorded):
     for name, results in zip(recorded, await asyncio.gather(*batches), strict=True):
         rounds = [count for outcome, count in results if outcome in ("saved", "ended")]
         lost = [outcome for outcome, _ in results if outcome not in ("saved", "ended")]
-        row = name, len(results), results.count(("saved", 1)), len(rounds), statistics.median(rounds or [0])
-        print("", *row, max(rounds, default=0), ", ".join(lost), "", sep=" | ", flush=True)
+        free = results.count(("saved", 1)), rounds.count(1)
+        requests = f"{statistics.median(rounds or [0]):g}", max(rounds, default=0)
+        row = name, len(results), *free, len(rounds), *requests, ", ".join(lost)
+        print(f"| {' | '.join(map(str, row))} |")
         outcomes += [outcome for outcome, _ in results]
     saved = outcomes.count("saved") + outcomes.count("ended")
     return int("invalid" in outcomes or saved < TARGET * len(outcomes))

@@ -155,6 +155,17 @@ def test_padding_is_not_offered_but_a_space_in_a_string_is():
     assert not allows(step, "\n")
 
 
+def test_a_number_that_the_model_wanted_to_end_gets_no_more_digits():
+    step = Checker(OBJECT, '{"a": 1.5').next_step("]")
+    assert [allows(step, text) for text in ("}", ',"b"', "0")] == [True, True, False]
+
+
+def test_the_last_of_many_ways_comes_whole_too():
+    step = Checker(Constraint("regex", "(ant|bee|cow){9}"), "").next_step("x")
+    assert allows(step, "cow" * 9)
+    assert not allows(step, "cat" + "cow" * 8)
+
+
 def test_whole_json_ends():
     assert Checker(OBJECT, "{}").next_step("\nThat") == Step("", None)
     assert Checker(Constraint("json", {"type": "integer"}), "1").next_step(" cat") == Step("", None)

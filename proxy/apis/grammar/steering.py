@@ -7,9 +7,8 @@ from proxy.apis.grammar.matcher import Matcher
 from proxy.apis.grammar.patterns import ANYTHING, Span, literal, one_of
 
 _WIDE_LOOKS = 1200  # Enough to go through every character up to U+FFFF.
-_LOOKS_AHEAD = 400  # The engine has to compile the result.
-_LONGEST_WAY = 64
-_FIRST_BRANCHES, _LATER_BRANCHES = 64, 8
+_MOST_WAYS, _LONGEST_WAY = 64, 48  # The engine has to compile the result.
+_FEW = 8
 _BLANK = frozenset(b" \t\r\n")
 
 
@@ -18,42 +17,45 @@ class Steering:
 
     def __init__(self, matcher: Matcher, *, is_json: bool) -> None:
         self._matcher, self._is_json = matcher, is_json
-        self._wide_looks, self._looks_ahead = _WIDE_LOOKS, _LOOKS_AHEAD
+        self._wide_looks = _WIDE_LOOKS
 
     def ways_on(self) -> str:
         """Empty if the text has to end here."""
         may_end = self._matcher.is_complete
-        spans, _ = self._next_characters()
+        spans, may_pad = self._next_characters()
+        if may_pad and not may_end:
+            # Only what may follow a space, which ends a number. A model that wanted something else after a
+            # number would otherwise add a digit in each round.
+            with self._matcher.after(b" "):
+                spans, _ = self._next_characters()
         if not spans and not may_end:
             raise MismatchError("the constraint on the output allows no way to go on")
         if not spans or (may_end and self._is_json):
             return ""
-        ways = self._branch(spans, 0) if _count(spans) <= _FIRST_BRANCHES else one_of(spans) + ANYTHING
+        ways = self._branch(spans, 0, _MOST_WAYS) if _count(spans) <= _MOST_WAYS else one_of(spans) + ANYTHING
         # The model chooses between the end and the rest, as it would under the client's constraint.
         return f"({ways})?" if may_end else ways
 
-    def _branch(self, spans: list[Span], length: int) -> str:
+    def _branch(self, spans: list[Span], length: int, most_ways: int) -> str:
+        share = most_ways // _count(spans)
         firsts: dict[str, list[Span]] = defaultdict(list)
         for code in (code for first, last in spans for code in range(first, last + 1)):
             with self._matcher.after(chr(code).encode()):
-                firsts[self._rest(length + 1)].append((code, code))
+                firsts[self._rest(length + 1, share)].append((code, code))
         ways = [one_of(first) + rest for rest, first in firsts.items()]
         return ways[0] if len(ways) == 1 else f"({'|'.join(ways)})"
 
-    def _rest(self, length: int) -> str:
+    def _rest(self, length: int, most_ways: int) -> str:
         """Follows the grammar while it leaves little choice, so that a key or an enum's value comes whole."""
         if self._matcher.is_complete:
             return ANYTHING if self._matcher.next_bytes() else ""
-        self._looks_ahead -= 1
-        if self._looks_ahead < 0 or length >= _LONGEST_WAY:
-            return ANYTHING
-        if len(self._matcher.next_bytes()) > _LATER_BRANCHES + len(_BLANK):
+        if length >= _LONGEST_WAY or len(self._matcher.next_bytes()) > _FEW + len(_BLANK):
             return ANYTHING
         spans, may_pad = self._next_characters()
         # With no looks left, some characters may be missing.
-        if not 0 < _count(spans) <= _LATER_BRANCHES or self._wide_looks <= 0:
+        if not 0 < _count(spans) <= min(_FEW, most_ways) or self._wide_looks <= 0:
             return ANYTHING
-        return (f"{literal(' ')}?" if may_pad else "") + self._branch(spans, length)
+        return (f"{literal(' ')}?" if may_pad else "") + self._branch(spans, length, most_ways)
 
     def _next_characters(self) -> tuple[list[Span], bool]:
         """Leaves out JSON's padding, with which a model could put off its answer for ever."""
