@@ -128,6 +128,13 @@ async def test_hidden_reasoning_goes_on_and_stays_hidden(rig, flags):
     assert (await rig.resumes())["tokens"] > 15
 
 
+async def test_reasoning_goes_in_its_own_field_if_the_template_refuses_its_tags(rig):
+    await rig.start(*PARSERS, "--ignore-prompt-ids")
+    rig.edit(edit_question=lambda body: {"messages": 1} if "<think>" in str(body.get("messages")) else body)
+    expected = await rig.assert_continued_at_every_cut(CHAT, chat(tools=TOOLS[:1], max_tokens=200))
+    assert expected.calls
+
+
 async def test_a_model_that_does_not_close_its_reasoning_still_makes_its_call(rig):
     await rig.start(*PARSERS, "--ignore-prompt-ids")
     rig.edit(edit_stream=lambda stream, leg: re.sub(rb'"stop_reason":\d+', b'"stop_reason":null', stream))

@@ -113,8 +113,7 @@ class ChatRequest(ChoicesRequest):
         self, answer: str, prompt_tokens: int | None, engine: Features, tokenize: Tokenize
     ) -> NewPrompt:
         if not engine.strict:
-            kept = answer if await self._keeps_spaces(answer, tokenize) else answer.rstrip()
-            return self._as_chat(self._with_prefill(kept), None, answer[len(kept) :])
+            return await self._as_message(answer, engine.reasoning_tags, tokenize)
         names = [name for name in ("messages", "add_generation_prompt") if name in self._fields]
         adds_bos = bool(self.read("add_special_tokens"))
         ids = await tokenize({name: self.read(name) for name in names} | {"add_special_tokens": adds_bos})
@@ -123,14 +122,23 @@ class ChatRequest(ChoicesRequest):
         ids += await tokenize({"prompt": answer, "add_special_tokens": False})
         return self._via_completions(ids, engine)
 
-    async def _keeps_spaces(self, answer: str, tokenize: Tokenize) -> bool:
-        """Some templates trim a message and some do not. Where that is unknown, Lifeline does."""
-        if answer == answer.rstrip() or self._has_media:
-            return False
-        with suppress(MismatchError):
-            whole, trimmed = (self.changed(self._with_prefill(text)) for text in (answer, answer.rstrip()))
-            return await whole.tokenize_prompt(tokenize) != await trimmed.tokenize_prompt(tokenize)
-        return False
+    async def _as_message(self, answer: str, tags: ReasoningTags | None, tokenize: Tokenize) -> NewPrompt:
+        """Templates differ in what they make of it, so /tokenize is asked."""
+
+        async def render(text: str, reasoning: str | None) -> list[int] | None:
+            with suppress(MismatchError):
+                return await self.changed(self._with_prefill(text, reasoning)).tokenize_prompt(tokenize)
+            return None
+
+        reasoning = None
+        # One that writes the tags in its own way refuses them in the text.
+        if tags and answer.startswith(tags.start) and await render(answer, None) is None:
+            reasoning, _, answer = answer.removeprefix(tags.start).partition(tags.end)
+        kept = answer.rstrip()  # Some trim a message. Where that is unknown, Lifeline does.
+        if kept != answer and not self._has_media:
+            whole = await render(answer, reasoning)
+            kept = answer if whole and whole != await render(kept, reasoning) else kept
+        return self._as_chat(self._with_prefill(kept, reasoning), None, answer[len(kept) :])
 
     @cached_property
     def _has_media(self) -> bool:
@@ -143,7 +151,7 @@ class ChatRequest(ChoicesRequest):
             return True
         return any(isinstance(part, _Part) and part.type not in _TEXT_PARTS for part in parts)
 
-    def _with_prefill(self, text: str) -> Document:
+    def _with_prefill(self, text: str, reasoning: str | None = None) -> Document:
         messages = self.read("messages")
         if not self.params.continue_final_message:
             messages.append({"role": "assistant", "content": text})
@@ -151,6 +159,8 @@ class ChatRequest(ChoicesRequest):
             content[-1]["text"] = content[-1].get("text", "") + text
         else:
             messages[-1]["content"] = (content or "") + text
+        if reasoning:
+            messages[-1]["reasoning"] = reasoning
         flags = {"continue_final_message": True, "add_generation_prompt": False}
         return {"messages": write_value(messages), **flags}
 
