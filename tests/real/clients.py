@@ -13,9 +13,7 @@ from pydantic import BaseModel, Field
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "additionalProperties": False}
 WEATHER = {"name": "weather", "parameters": PARAMETERS, "strict": False}
 NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
-_MADE_UP = re.compile(
-    r"(?:chatcmpl|cmpl|resp|msg|rs|fc|call)[-_][\w-]{8,}|(?<=signature=')\w+|(?<=created=)\d+|(?<=created_at=)\d+"
-)
+_MADE_UP = re.compile(r'"(id|call_id|signature|created|created_at)":[^,}]+')
 
 
 class Day(BaseModel):
@@ -80,7 +78,7 @@ class Clients:
     async def forecast(self, headers, on_event):
         """No two are alike, so it returns only the type."""
         whole = await self._chat(
-            "The weather?", headers, on_event, response_format=Forecast, extra_body=NO_THOUGHT
+            "The weather?", headers, on_event, response_format=Forecast, max_tokens=200, extra_body=NO_THOUGHT
         )
         return type(whole.choices[0].message.parsed)
 
@@ -108,4 +106,4 @@ async def _follow(stream, on_event):
 
 
 def _plain(whole):
-    return _MADE_UP.sub("", repr(whole))
+    return _MADE_UP.sub("", whole.model_dump_json(exclude_none=True, warnings=False))

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 
 import agents
 import pytest
@@ -29,8 +28,9 @@ _cases = itertools.count()
 async def vllm(stage):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
-        # The wait for the restart has keep-alives in it.
-        return await deploy(stage, variable="LIFELINE_TEST_SCRIPTED_ENGINE", stream={"keepalive": 5})
+        # So small a model would pad its JSON for ever. The wait for the restart has keep-alives in it.
+        flags = ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
+        return await deploy(stage, 1, "LIFELINE_TEST_SCRIPTED_ENGINE", flags, stream={"keepalive": 5})
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -125,14 +125,11 @@ async def test_a_resumed_response_is_stored_as_the_client_got_it(vllm, rig):
     seen = {"max_output_tokens": 1, "extra_body": {"enable_response_messages": True}}
     prompts = []
     for place in 9999, 10, 35:
-        async with responses.stream(
-            model=vllm.model, input="PLAY:plan", extra_headers=cut_after(place)
-        ) as stream:
-            [got] = [event.response async for event in stream if event.type == "response.completed"]
-        stored = json.loads((await responses.with_raw_response.retrieve(got.id)).text)
-        assert stored == got.to_dict(
-            mode="json", exclude={"output": {"__all__": {"content": {"__all__": "parsed"}}}}, warnings=False
+        stream = await responses.create(
+            model=vllm.model, input="PLAY:plan", stream=True, extra_headers=cut_after(place)
         )
+        [got] = [event.response async for event in stream if event.type == "response.completed"]
+        assert (await responses.retrieve(got.id)).to_dict() == got.to_dict()
         later = await responses.create(
             model=vllm.model, input="And then?", previous_response_id=got.id, **seen
         )
