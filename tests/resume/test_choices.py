@@ -47,3 +47,8 @@ async def test_a_rescue_of_many_choices_counts_as_one(rig):
     assert (await rig.cut(CHAT, chat(n=20, max_tokens=6, **SAMPLED), 70)).error is None
     [line] = await rig.proxy.logged("request")
     assert (line["attempts"], line["outcome"], sum((await rig.resumes()).values())) == (2, "ok", 1)
+
+
+async def test_a_choice_that_is_cut_before_its_first_word_may_still_reason(rig):
+    await rig.start(*PARSERS)
+    await rig.assert_continued_at_every_cut(CHAT, chat(n=2, max_tokens=4, logprobs=True))

@@ -118,7 +118,7 @@ class ContinuationRewriter:
             is_first_token = tokens == (self.cut.tokens or 0) + 1
             is_misplaced = is_first_token and TEXT in delta.parts and REASONING not in delta.parts
         else:
-            is_misplaced = REASONING in delta.parts
+            is_misplaced = REASONING in delta.parts and bool(self._transcript.text_channels)
         if is_misplaced:
             raise MismatchError("the reasoning parser lost its place", engine_refused=True)
         if self.cut.tokens and self._prompt_tokens and self._prompt_tokens == self._first_prompt_tokens:
