@@ -2,7 +2,7 @@
 
 from tests.harness.streams import CHAT
 from tests.resume.asks import AS_JSON, PARSERS, SAMPLED, TOOLS, chat
-from tests.resume.token_relay import encode, follow
+from tests.resume.token_relay import SETTINGS, encode, finish, follow
 
 LONG = chat(max_tokens=2000, ignore_eos=True, logprobs=True)
 
@@ -76,3 +76,14 @@ def test_an_engine_that_makes_up_choices_cannot_grow_the_record_without_bound():
     followed = follow(CHAT).feed(*events)
     assert "resume.max_kept" in followed.record.why_lost
     assert len(followed.record.transcripts) < 5000
+
+
+def test_a_replayed_choice_repeats_nothing_when_another_has_outgrown_the_record():
+    def said(index, text):
+        return encode({"model": "m", "choices": [{"index": index, "delta": {"content": text}}]})
+
+    followed = follow(CHAT, {"n": 2, "seed": 1}).feed(said(0, "a"), said(1, "b"))
+    first, second = finish(followed.stream.next_relays("backend", has_output=True))
+    first.feed(said(0, "a" * (SETTINGS.resume.max_kept + 1)))
+    assert "resume.max_kept" in followed.record.why_lost
+    assert second.feed(said(0, "") + said(0, "b") + said(0, "c")) == said(1, "c")

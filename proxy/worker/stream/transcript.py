@@ -97,7 +97,12 @@ class TranscriptWriter:
             rewound = (transcript.tokens or 0) - (cut.tokens or 0)
             logprobs = rewound if _LOGPROBS in behind else 0
             behind = {transcript.last_channel: cut.overlap, _IDS: rewound * _ID_SIZE, _LOGPROBS: logprobs}
-        self._behind = {channel: size for channel, size in behind.items() if size}  # Bytes to be repeated.
+        # What the leg must repeat. A copy, since another leg may make the record let go of its text.
+        self._behind = {
+            channel: memoryview(transcript.channels.get(channel, b"")[-size:])
+            for channel, size in behind.items()
+            if size
+        }
 
     @property
     def is_behind(self) -> bool:
@@ -184,13 +189,12 @@ class TranscriptWriter:
     def _skip_repeated(self, channel: Channel, data: bytes) -> bytes:
         if not self._behind:
             return data
-        if behind := self._behind.pop(channel, 0):
-            known = self._transcript.channels[channel]
-            start, shared = len(known) - behind, min(behind, len(data))
-            if known[start : start + shared] != data[:shared]:
+        if known := self._behind.pop(channel, None):
+            shared = min(len(known), len(data))
+            if known[:shared] != data[:shared]:
                 raise MismatchError("the new answer differs from what the client has")
-            if shared < behind:
-                self._behind[channel] = behind - shared
+            if shared < len(known):
+                self._behind[channel] = known[shared:]
             data = data[shared:]
         if data and channel not in _TOKEN_CHANNELS and self.is_behind:
             raise MismatchError("the new answer leaves out part of what the client has")
