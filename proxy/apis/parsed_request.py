@@ -74,6 +74,7 @@ class ParsedRequest:
     prompts = choices_per_prompt = 1
     offers_tools = False
     has_grammar = False  # For the answer's text.
+    hides_reasoning = False  # Lifeline asks for it all the same, and keeps it from the client.
     shows_tokens = False  # The client gets ids or log-probabilities.
     max_tokens: int | None = None
     min_tokens = 0

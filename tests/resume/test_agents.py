@@ -145,3 +145,16 @@ async def test_a_model_that_does_not_close_its_reasoning_still_makes_its_call(ri
 async def test_reasoning_goes_on_where_a_parser_swallows_ids(rig):
     await rig.start(*PARSERS, eras=["0.10"])
     await rig.assert_continued_at_every_cut(CHAT, chat(max_tokens=18))
+
+
+async def test_an_answer_begins_anew_if_the_client_has_seen_none_of_it(rig):
+    await rig.start(*PARSERS)
+    body = chat(include_reasoning=False, max_tokens=20, **USAGE)
+    expected = await rig.unbroken(CHAT, body)
+
+    def takes_up_nothing(body, leg):
+        is_continued = body.keys() & {"kv_transfer_params", "continue_final_message"}
+        return {"messages": 1} if is_continued else body | {"temperature": 0}
+
+    rig.edit(edit_request=takes_up_nothing)
+    assert await rig.cut(CHAT, body | SAMPLED, 6) == expected

@@ -43,7 +43,7 @@ class ChatRequest(ChoicesRequest):
         self.offers_tools = self.sets("tools") and tool_choice != "none"
         # Under a grammar, that field also tells the engine not to wait for the reasoning's end.
         is_constrained = self.has_grammar or (self.offers_tools and tool_choice not in (None, "auto"))
-        self._hides_reasoning = params.include_reasoning is False and not is_constrained
+        self.hides_reasoning = params.include_reasoning is False and not is_constrained
         self.shows_tokens = bool(params.logprobs or params.return_token_ids)
         self.max_tokens = params.max_completion_tokens or params.max_tokens
 
@@ -51,7 +51,7 @@ class ChatRequest(ChoicesRequest):
         # Before 0.13, ids alone do not give the count.
         ids_suffice = engine.returns_ids and engine.chat_takes_ids
         added = self._ask_for(engine, ids=engine.returns_ids, usage=not ids_suffice)
-        if self._hides_reasoning and engine.returns_ids:  # The engine would hide the ids too.
+        if self.hides_reasoning and engine.returns_ids:  # The engine would hide the ids too.
             return replace(added, fields=added.fields | {"include_reasoning": True}, reasoning=True)
         return added
 

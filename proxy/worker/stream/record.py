@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from proxy.apis.events import REASONING, TEXT, Usage
-from proxy.apis.parsed_request import Delivered, Document
+from proxy.apis.parsed_request import Delivered, Document, ParsedRequest
 from proxy.config import Settings
 from proxy.worker.stream.transcript import Transcript
 
@@ -58,10 +58,12 @@ class ResumeRecord:
     def is_finished(self, choice: int) -> bool:
         return choice in self.transcripts and self.transcripts[choice].is_finished
 
-    def is_unseen(self, choice: int, *, shows_tokens: bool) -> bool:
+    def is_unseen(self, choice: int, request: ParsedRequest) -> bool:
         """Whether the client has nothing of this choice, which may then begin anew."""
-        sent = self.transcripts.get(choice)
-        return sent is None or not (sent.text_channels or (shows_tokens and sent.channels))
+        sent = self.transcripts.get(choice) or Transcript()
+        if sent.text_channels:
+            return request.hides_reasoning and sent.text_channels == {REASONING}
+        return not (request.shows_tokens and sent.channels)
 
     def usage(self) -> Usage | None:
         """Of the whole answer."""

@@ -156,10 +156,10 @@ class ResumableStream(Stream):
                 if method is not Method.REPLAY:
                     rest = await self._continue(backend, engine, choice or 0, method)
                     return self._leg(engine, rest.request, method, choice, rest)
+                if self._may_begin_anew(choice):
+                    self._record.begin_anew(choice or 0)
                 if choice is None:
                     return self._leg(engine, self._request, method)
-                if self._record.is_unseen(choice, shows_tokens=self._request.shows_tokens):
-                    self._record.begin_anew(choice)
                 return self._leg(engine, self._request.for_choice(choice), method, choice)
             except MismatchError as error:
                 self._note_mismatch(backend, method, error)
@@ -230,11 +230,15 @@ class ResumableStream(Stream):
     def _methods(self, engine: Features, choice: int | None, backend: Backend | None) -> list[Method]:
         if self._sources is None:
             self._sources = self._request.sources()
-        if choice is not None and self._record.is_unseen(choice, shows_tokens=self._request.shows_tokens):
-            return [] if (backend, Method.REPLAY) in self._refused else [Method.REPLAY]
         source = self._sources[0] if self._sources else self._request
-        methods = safe_methods(source, self._record.delivered(choice or 0), engine)
-        return [m for m in methods if m not in self._mismatched and (backend, m) not in self._refused]
+        delivered = self._record.delivered(choice or 0)
+        methods = [each for each in safe_methods(source, delivered, engine) if each not in self._mismatched]
+        if self._may_begin_anew(choice):  # Only hidden reasoning is worth keeping.
+            methods = [*methods, Method.REPLAY] if delivered.reasoning else [Method.REPLAY]
+        return [each for each in methods if (backend, each) not in self._refused]
+
+    def _may_begin_anew(self, choice: int | None) -> bool:
+        return self._request.can_be_continued and self._record.is_unseen(choice or 0, self._request)
 
     async def _features(self, backend: Backend, wait: float) -> Features:
         """A request that can only be replayed needs none, and so gets no added fields."""
