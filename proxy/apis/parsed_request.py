@@ -128,6 +128,13 @@ class ParsedRequest:
         """The engine keeps back text that could be the beginning of a stop string."""
         return any(len(stop) > 1 for stop in self.stops) and not self.keeps_stop
 
+    def needs_steering(self, delivered: Delivered) -> bool:
+        """A grammar starts over at a cut. That does no harm only while the model has done nothing but think.
+
+        Ids may spell text that the client does not have, if a stop string kept it back.
+        """
+        return self.has_grammar and (delivered.text or not delivered.reasoning)
+
     def replay_changes(self, notes: Document) -> Document:
         """`notes` are the codec's own, of the stream so far."""
         return {}

@@ -73,3 +73,10 @@ async def test_a_constraint_that_cannot_be_checked_is_not_continued(rig):
     assert (heard.ends, len(rig.legs[heard.case])) == (0, 1)
     assert "x-lifeline-resume: hold" in heard.error["message"]
     assert (await rig.cut(CHAT, body, 4, mode="hold")).error is None
+
+
+async def test_a_constraint_does_not_start_over_after_text_that_a_stop_string_kept_back(rig):
+    await rig.start()
+    fields = {"structured_outputs": {"choice": ["north by east"]}, "stop": ["never said"], "logprobs": 0}
+    for heard in await rig.cut_everywhere(COMPLETIONS, completion(n=2, **fields, **SAMPLED), 26):
+        assert [heard.parts[choice, "content"] for choice in (0, 1)] == ["north by east"] * 2, heard

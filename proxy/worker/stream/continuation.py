@@ -98,7 +98,7 @@ class ContinuationBuilder:
         if left is not None and left < 1:  # No request can ask for none.
             cut = replace(cut, finish=LENGTH)
         elif self._steering:
-            delivered = transcript.channels[TEXT][: -cut.overlap or None].decode()
+            delivered = transcript.channels.get(TEXT, b"")[: -cut.overlap or None].decode()
             step = await self._steering.begin_leg(delivered, cut.pending)
             if step and step.regex is None:
                 cut = replace(cut, finish=STOP)

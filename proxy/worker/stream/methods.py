@@ -27,8 +27,7 @@ def safe_methods(request: ParsedRequest, delivered: Delivered, engine: Features)
     # Without ids, the text that a stop string kept back is lost at a cut, but its tokens still count.
     loses_text = request.text_lags and not delivered.has_all_ids
     rebuilds_ids = not delivered.has_all_ids and request.can_rebuild_ids(delivered, engine)
-    # A grammar starts over at a cut, which does no harm while the model is still thinking.
-    is_steered = request.has_grammar and delivered.text
+    is_steered = request.needs_steering(delivered)
     if (
         request.can_be_continued
         and not delivered.other
@@ -52,7 +51,7 @@ def is_sure_to_resume(request: ParsedRequest, delivered: Delivered, engine: Feat
     """Mode `hold` withholds all else, even what Lifeline could most likely continue."""
     if request.is_deterministic:
         return True
-    is_plain = request.choices == 1 and not (request.has_grammar and delivered.text)
+    is_plain = request.choices == 1 and not request.needs_steering(delivered)
     has_exact_ids = delivered.has_all_ids and engine.chat_takes_ids
     return (
         is_plain

@@ -175,7 +175,7 @@ class ResumableStream(Stream):
         if not delivered.has_all_ids and sources[0].can_rebuild_ids(delivered, engine):
             self._sources = sources = [await rebuild_ids(sources, record, choice, engine, tokenizer)]
         request, steering = sources[0].for_choice(choice), None
-        if request.has_grammar and delivered.text and (constraint := request.read_constraint()):
+        if request.needs_steering(delivered) and (constraint := request.read_constraint()):
             if self._steering is None:
                 self._steering = defaultdict(partial(Steering, constraint))
             request, steering = request.without_constraint(), self._steering[choice]
