@@ -65,7 +65,7 @@ class Attempt:
         trial: Trial | None,
         relay: Relay,
         deps: AttemptDeps,
-        may_move: Callable[[], bool],
+        may_move: Callable[[Failure], bool],
         on_sent: Callable[[], None],
     ) -> None:
         self.slot = slot
@@ -141,7 +141,7 @@ class Attempt:
     def offer_move(self, reason: Failure) -> None:
         # Only once for a stall, so that one slow prefill does not tour the fleet.
         has_moved = any(each.failure.kind is reason.kind for each in self._call.history.failures)
-        if not (has_moved and reason.kind is FailureKind.STALLED) and self._may_move():
+        if not (has_moved and reason.kind is FailureKind.STALLED) and self._may_move(reason):
             self.evict(reason)
 
     def on_head(self, status: int, headers: RawHeaders) -> None:

@@ -90,7 +90,7 @@ class Retrier:
         if reason := _why_not_resumable(call, stream):
             await _give_up(call, reason)
 
-    def may_move(self, call: Call, stream: Stream, backend: Backend) -> bool:
+    def may_move(self, call: Call, stream: Stream, backend: Backend, reason: Failure) -> bool:
         """Whether a request on a stalled or draining backend has somewhere better to go."""
         request, unfit = call.request, call.history.unfit
         others = [each for each in call.pool.ready() if each is not backend and each not in unfit]
@@ -99,7 +99,8 @@ class Retrier:
         if request.is_hop:
             return False
         if call.response.has_output:
-            return any(map(stream.could_go_on_at, others))
+            is_healthy = reason.kind is FailureKind.DRAINED  # So its answer is not worth a risk.
+            return any(map(stream.is_sure_to_go_on_at if is_healthy else stream.could_go_on_at, others))
         return request.intent.repeatable and bool(others or self._scheduler.prefers_fallback(call, [backend]))
 
     def note_no_reply(self, call: Call, backend: Backend, error: NoReplyError) -> None:

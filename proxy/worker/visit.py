@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from proxy.apis.failures import Failure
 from proxy.worker.attempt import Attempt, AttemptDeps, Outcome
 from proxy.worker.call import Call
 from proxy.worker.poison.trial import Trial
@@ -12,7 +13,12 @@ from proxy.worker.stream import Relay
 
 class Visit:
     def __init__(
-        self, call: Call, slot: Slot, trial: Trial | None, deps: AttemptDeps, may_move: Callable[[], bool]
+        self,
+        call: Call,
+        slot: Slot,
+        trial: Trial | None,
+        deps: AttemptDeps,
+        may_move: Callable[[Failure], bool],
     ) -> None:
         self.attempt: Attempt | None = None  # The one that failed, or else the latest.
         self._call = call

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.admin.client import Operator
 from tests.harness.streams import CHAT, MESSAGES, RESPONSES
 from tests.resume.asks import PARSERS, SAMPLED, TOOLS, USAGE, chat, message, response, without
 
@@ -158,3 +159,21 @@ async def test_an_answer_begins_anew_if_the_client_has_seen_none_of_it(rig):
 
     rig.edit(edit_request=takes_up_nothing)
     assert await rig.cut(CHAT, body | SAMPLED, 6) == expected
+
+
+async def test_a_drain_leaves_a_stream_where_it_is_unless_its_resume_is_certain(rig):
+    await rig.start()
+    # The engine reads more into the request than Lifeline knows of, which only a resume would show.
+    rig.edit(edit_request=lambda body, leg: body | {"system": "More."}, pause=0.03)
+    operator = Operator(rig.proxy)
+    await operator.post("/backends/backend-1/drain")
+
+    async def swap_drains(events):
+        if events == 3:
+            rig.edit(pause=1)
+            await operator.post("/backends/backend-1/undrain")
+            await operator.post("/backends/backend-0/drain", {"timeout": 0})
+            rig.edit(pause=0)
+
+    heard = await rig.cut(MESSAGES, message(min_tokens=100), on_event=swap_drains)
+    assert (heard.error, heard.structure[-1]["type"]) == (None, "message_stop")

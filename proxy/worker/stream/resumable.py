@@ -18,7 +18,7 @@ from proxy.link.backend import Backend
 from proxy.runtime.yielding import yield_if_large
 from proxy.worker.stream.continuation import Continuation, ContinuationBuilder
 from proxy.worker.stream.leg import ResumableLeg
-from proxy.worker.stream.methods import Method, Mode, safe_methods
+from proxy.worker.stream.methods import Method, Mode, is_sure_to_resume, safe_methods
 from proxy.worker.stream.rebuild import rebuild_ids
 from proxy.worker.stream.record import ResumeRecord
 from proxy.worker.stream.relay import Relay
@@ -87,6 +87,11 @@ class ResumableStream(Stream):
     def could_go_on_at(self, backend: Backend) -> bool:
         engine = self._deps.features.known(backend) or _UNKNOWN_ENGINE
         return self.why_it_cannot_go_on() is None and self._can_go_on(engine, backend)
+
+    def is_sure_to_go_on_at(self, backend: Backend) -> bool:
+        engine = self._deps.features.known(backend) or _UNKNOWN_ENGINE
+        is_sure = is_sure_to_resume(self._request, self._record.delivered(0), engine)
+        return is_sure and self.could_go_on_at(backend)
 
     async def next_relays(self, backend: Backend, *, has_output: bool) -> list[Relay]:
         if not has_output:

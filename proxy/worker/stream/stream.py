@@ -71,6 +71,10 @@ class Stream:
     def could_go_on_at(self, backend: Backend) -> bool:
         return False
 
+    def is_sure_to_go_on_at(self, backend: Backend) -> bool:
+        """Otherwise only a try would show it."""
+        return False
+
     async def next_relays(self, backend: Backend, *, has_output: bool) -> list[Relay]:
         """They are to run together. None, if this backend has no safe way to go on. Raises NoReplyError."""
         return [self._new_relay()]
