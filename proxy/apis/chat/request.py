@@ -18,7 +18,7 @@ from proxy.apis.http import Request
 from proxy.apis.nesting import UNREADABLE
 from proxy.apis.parsed_request import AddedFields, Delivered, Document, NewPrompt, Tokenize
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 _TEMPLATE_FIELDS = ("tools", "documents", "chat_template", "chat_template_kwargs")
 _PROMPT_FIELDS = (
     *("messages", "tools", "chat_template", "chat_template_kwargs", "mm_processor_kwargs"),
