@@ -2,8 +2,15 @@
 
 import json
 
+import pytest
+
+from proxy.apis import sse
+from proxy.apis.codec import LegContext
+from proxy.apis.events import Delta, Kind
 from proxy.apis.http import Request
 from proxy.apis.messages.request import MessagesRequest
+from proxy.apis.messages.translator import MessagesTranslator
+from proxy.apis.parsed_request import AddedFields
 from tests.resume.asks import message
 from tests.resume.token_relay import CURRENT
 
@@ -41,3 +48,13 @@ def test_system_messages_add_and_remove_tools():
 
 def test_thinking_only_between_tools_turns_it_off():
     assert as_chats(thinking={"type": "between_tools"})[0].read("reasoning_effort") == "none"
+
+
+@pytest.mark.parametrize(("arguments", "reason"), [("{}", "tool_use"), ("{", "stop_sequence")])
+def test_a_stop_string_gives_way_to_a_call_that_is_whole(arguments, reason):
+    notes = {"block": None, "blocks": 0, "usage": {}}
+    translator = MessagesTranslator(LegContext(as_chats()[0], CURRENT, AddedFields(), notes, True, True))
+    call = {(Kind.CALL_NAME, 0): "clock", (Kind.CALL_ARGUMENTS, 0): arguments}
+    translator.write(Delta(call, finish="tool_calls", stop_string="END", call_ids={0: "c1"}))
+    stop = json.loads(sse.data_of(sse.split_events(translator.end(None))[-2]))["delta"]
+    assert stop == {"stop_reason": reason, "stop_sequence": None if reason == "tool_use" else "END"}

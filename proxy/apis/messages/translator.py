@@ -8,6 +8,7 @@ import msgspec
 from proxy.apis import sse
 from proxy.apis.codec import LegContext, Translator
 from proxy.apis.events import LENGTH, REASONING, TEXT, Delta, Kind, Usage
+from proxy.apis.failures import parse_object
 from proxy.apis.parsed_request import Document
 
 # The notes: the type of the open block, the number of blocks so far, and the usage at the start.
@@ -22,6 +23,7 @@ class MessagesTranslator(Translator):
         super().__init__()
         self._notes, self._first_usage = leg.notes, leg.notes[USAGE]
         self._finish = Delta({})
+        self._arguments: list[str] = []  # Of the latest call.
         self._after_call = ""  # A block cannot be opened again, and its call may go on after such text.
 
     def write(self, delta: Delta) -> bytes:
@@ -30,20 +32,28 @@ class MessagesTranslator(Translator):
         return b"".join(map(_encode, self._events(delta)))
 
     def end(self, usage: Usage | None) -> bytes:
-        finish, reason = self._finish, "tool_use" if self._begun_calls else "end_turn"
-        reason = (
-            "max_tokens" if finish.finish == LENGTH else "stop_sequence" if finish.stop_string else reason
-        )
-        stop = {"stop_reason": reason, "stop_sequence": finish.stop_string}
+        reason = self._stop_reason()
+        stop_string = self._finish.stop_string if reason == "stop_sequence" else None
+        stop = {"stop_reason": reason, "stop_sequence": stop_string}
         counts = self._first_usage | ({"output_tokens": usage.completion} if usage else {})
         ending = [{"type": "message_delta", "delta": stop, "usage": counts}, {"type": "message_stop"}]
         return b"".join(map(_encode, [*self._close(), *ending]))
 
+    def _stop_reason(self) -> str:
+        if self._finish.finish == LENGTH:
+            return "max_tokens"
+        # An agent must run a call that is whole, and must not run one that a stop string cut short.
+        if self._finish.stop_string and parse_object("".join(self._arguments).encode()) is None:
+            return "stop_sequence"
+        return "tool_use" if self._begun_calls else "end_turn"
+
     def _events(self, delta: Delta) -> Iterator[Document]:
         for channel, text, call_id in self._pieces(delta):
             if call_id:
+                self._arguments = []
                 yield from self._open({"type": "tool_use", "id": call_id, "name": text, "input": {}})
             elif channel[0] is Kind.CALL_ARGUMENTS:
+                self._arguments.append(text)
                 yield self._delta({"type": "input_json_delta", "partial_json": text})
             elif channel == TEXT and self._notes[BLOCK] == "tool_use":
                 self._after_call += text
