@@ -49,7 +49,7 @@ class MessagesRequest(ChatBasedRequest):
         tools, removed = {each["name"]: each for each in self.read("tools") or ()}, set()
         for turn in self.read("messages"):
             for block in _blocks(turn["content"]):
-                match block["type"], block.get("tool"):
+                match block["type"], block.get("tool", {}):
                     case "tool_removal", {"name": name}:
                         removed.add(name)
                     case "tool_addition", {"definition": {"name": name}} | {"name": name} as tool:
