@@ -74,6 +74,7 @@ class ParsedRequest:
     prompts = choices_per_prompt = 1
     offers_tools = False
     has_grammar = False  # For the answer's text.
+    hides_reasoning = False  # Lifeline asks for it all the same, and keeps it from the client.
     shows_tokens = False  # The client gets ids or log-probabilities.
     max_tokens: int | None = None
     min_tokens = 0
@@ -126,6 +127,13 @@ class ParsedRequest:
     def text_lags(self) -> bool:
         """The engine keeps back text that could be the beginning of a stop string."""
         return any(len(stop) > 1 for stop in self.stops) and not self.keeps_stop
+
+    def needs_steering(self, delivered: Delivered) -> bool:
+        """A grammar starts over at a cut. That does no harm only while the model has done nothing but think.
+
+        Ids may spell text that the client does not have, if a stop string kept it back.
+        """
+        return self.has_grammar and (delivered.text or not delivered.reasoning)
 
     def replay_changes(self, notes: Document) -> Document:
         """`notes` are the codec's own, of the stream so far."""

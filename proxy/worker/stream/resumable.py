@@ -18,7 +18,7 @@ from proxy.link.backend import Backend
 from proxy.runtime.yielding import yield_if_large
 from proxy.worker.stream.continuation import Continuation, ContinuationBuilder
 from proxy.worker.stream.leg import ResumableLeg
-from proxy.worker.stream.methods import Method, Mode, safe_methods
+from proxy.worker.stream.methods import Method, Mode, is_sure_to_resume, safe_methods
 from proxy.worker.stream.rebuild import rebuild_ids
 from proxy.worker.stream.record import ResumeRecord
 from proxy.worker.stream.relay import Relay
@@ -88,6 +88,11 @@ class ResumableStream(Stream):
         engine = self._deps.features.known(backend) or _UNKNOWN_ENGINE
         return self.why_it_cannot_go_on() is None and self._can_go_on(engine, backend)
 
+    def is_sure_to_go_on_at(self, backend: Backend) -> bool:
+        engine = self._deps.features.known(backend) or _UNKNOWN_ENGINE
+        is_sure = is_sure_to_resume(self._request, self._record.delivered(0), engine)
+        return is_sure and self.could_go_on_at(backend)
+
     async def next_relays(self, backend: Backend, *, has_output: bool) -> list[Relay]:
         if not has_output:
             return [await self._begin(backend)]
@@ -156,10 +161,10 @@ class ResumableStream(Stream):
                 if method is not Method.REPLAY:
                     rest = await self._continue(backend, engine, choice or 0, method)
                     return self._leg(engine, rest.request, method, choice, rest)
+                if self._may_begin_anew(choice):
+                    self._record.begin_anew(choice or 0)
                 if choice is None:
                     return self._leg(engine, self._request, method)
-                if self._record.is_unseen(choice, shows_tokens=self._request.shows_tokens):
-                    self._record.begin_anew(choice)
                 return self._leg(engine, self._request.for_choice(choice), method, choice)
             except MismatchError as error:
                 self._note_mismatch(backend, method, error)
@@ -175,7 +180,7 @@ class ResumableStream(Stream):
         if not delivered.has_all_ids and sources[0].can_rebuild_ids(delivered, engine):
             self._sources = sources = [await rebuild_ids(sources, record, choice, engine, tokenizer)]
         request, steering = sources[0].for_choice(choice), None
-        if request.has_grammar and delivered.text and (constraint := request.read_constraint()):
+        if request.needs_steering(delivered) and (constraint := request.read_constraint()):
             if self._steering is None:
                 self._steering = defaultdict(partial(Steering, constraint))
             request, steering = request.without_constraint(), self._steering[choice]
@@ -230,11 +235,15 @@ class ResumableStream(Stream):
     def _methods(self, engine: Features, choice: int | None, backend: Backend | None) -> list[Method]:
         if self._sources is None:
             self._sources = self._request.sources()
-        if choice is not None and self._record.is_unseen(choice, shows_tokens=self._request.shows_tokens):
-            return [] if (backend, Method.REPLAY) in self._refused else [Method.REPLAY]
         source = self._sources[0] if self._sources else self._request
-        methods = safe_methods(source, self._record.delivered(choice or 0), engine)
-        return [m for m in methods if m not in self._mismatched and (backend, m) not in self._refused]
+        delivered = self._record.delivered(choice or 0)
+        methods = [each for each in safe_methods(source, delivered, engine) if each not in self._mismatched]
+        if self._may_begin_anew(choice):  # Only hidden reasoning is worth keeping.
+            methods = [*methods, Method.REPLAY] if delivered.reasoning else [Method.REPLAY]
+        return [each for each in methods if (backend, each) not in self._refused]
+
+    def _may_begin_anew(self, choice: int | None) -> bool:
+        return self._request.can_be_continued and self._record.is_unseen(choice or 0, self._request)
 
     async def _features(self, backend: Backend, wait: float) -> Features:
         """A request that can only be replayed needs none, and so gets no added fields."""
