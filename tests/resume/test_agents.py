@@ -40,6 +40,13 @@ async def test_an_answer_ends_at_its_limit_or_its_stop_string(rig):
     assert final(expected)["status"] == "incomplete"
 
 
+async def test_usage_stays_within_the_limit_when_the_text_has_more_tokens_than_were_generated(rig):
+    await rig.start()
+    # The stop string keeps back the end of a word, and the rest of that word is several tokens.
+    for heard in await rig.cut_everywhere(MESSAGES, message(max_tokens=9, stop_sequences=["never"]), 12):
+        assert heard.structure[-2]["usage"]["output_tokens"] == 9
+
+
 async def test_a_stop_string_across_the_cut_ends_a_message(rig):
     await rig.start()
     body = message(temperature=0, max_tokens=12)

@@ -54,47 +54,54 @@ class ContinuationBuilder:
         cut, answer = found
         ids = msgspec.json.decode(self._prompt.ids or b"[]", type=list[_Id]) + transcript.ids()[: cut.tokens]
         prompt = self._request.prompt_from_ids(ids, answer, engine, is_reasoning=transcript.is_reasoning)
-        if prompt.translate and self._parser_trims(answer):
-            prompt = msgspec.structs.replace(prompt, trimmed="\n\n")
+        prompt = self._trim_as_the_parser_did(prompt, answer) if prompt.translate else prompt
         return await self._complete(cut, prompt, ids if engine.returns_ids else None)
 
     async def by_text(self) -> Continuation:
         transcript, engine = self._transcript, self._engine
         if transcript.is_reasoning:  # Few templates can leave it open, so the model has to answer now.
             transcript.end_reasoning(has_tag=False)
-        cut = await self._cut_for_text()
-        answer = spell_out(transcript, engine) + cut.pending
+        cut, answer = await self._cut_for_text()
         tokenize = self._tokenizer.tokenize
         prompt = await self._request.prompt_from_text(answer, self._prompt.tokens, engine, tokenize)
         if prompt.trimmed and cut.tokens and not self._request.shows_tokens:
             with suppress(MismatchError):  # The model will write them again, and they must count once.
                 spaces = await tokenize({"prompt": prompt.trimmed, "add_special_tokens": False})
                 cut = replace(cut, tokens=max(cut.tokens - len(spaces), 0), spells_text=False)
-        return await self._complete(cut, prompt, None)
+        return await self._complete(cut, self._trim_as_the_parser_did(prompt, answer), None)
 
-    async def _cut_for_text(self) -> Cut:
-        """Ids, where there are any, give back the text that a stop string made the engine keep."""
-        request, transcript = self._request, self._transcript
-        if transcript.has_all_ids and request.text_lags:
+    async def _cut_for_text(self) -> tuple[Cut, str]:
+        """Ids, where there are any, give back what a stop string kept back and what a parser dropped."""
+        request, transcript, tags = self._request, self._transcript, self._engine.reasoning_tags
+        has_reasoning = REASONING in transcript.channels
+        if transcript.has_all_ids and (request.text_lags or has_reasoning):
             with suppress(MismatchError):
                 found = await find_cut(request, transcript, self._tokenizer.detokenize)
                 if found and not found[0].overlap:
-                    return found[0]
+                    cut, answer = found
+                    if tags and has_reasoning:  # The start tag may have been in the prompt.
+                        return cut, tags.start + answer.removeprefix(tags.start)
+                    return cut, transcript.read(TEXT) + cut.pending
         if request.shows_tokens and request.text_lags:
             raise MismatchError("the client has tokens whose text is lost", engine_refused=True)
-        return Cut(transcript.tokens, spells_text=not request.text_lags)
+        return Cut(transcript.tokens, spells_text=not request.text_lags), spell_out(transcript, self._engine)
 
-    def _parser_trims(self, answer: str) -> bool:
-        """Whether the text begins next, and a parser has been dropping the white space around the tags."""
-        reasoning, channels = self._transcript.read(REASONING), self._transcript.channels
-        before = answer.partition(reasoning[:16])[0] if reasoning else ""
-        return before[-1:].isspace() and not (self._transcript.is_reasoning or TEXT in channels)
+    def _trim_as_the_parser_did(self, prompt: NewPrompt, answer: str) -> NewPrompt:
+        """One that drops the white space after the start tag would have dropped that before the text too."""
+        transcript = self._transcript
+        reasoning = transcript.read(REASONING)
+        is_text_next = reasoning and not transcript.is_reasoning and TEXT not in transcript.channels
+        if is_text_next and answer.partition(reasoning[:16])[0][-1:].isspace():
+            return msgspec.structs.replace(prompt, trimmed="\n\n")
+        return prompt
 
     async def _complete(self, cut: Cut, prompt: NewPrompt, ids: list[int] | None) -> Continuation:
         request, transcript, changes = self._request, self._transcript, prompt.changes
-        if not request.shows_tokens:
-            transcript.rewind_to(cut.tokens)
         left = self._tokens_left(cut.tokens or 0, prompt)
+        if not request.shows_tokens:
+            if cut.tokens and left and left < 0:  # Its text has grown on being tokenized again.
+                cut = replace(cut, tokens=max(cut.tokens + left, 0))
+            transcript.rewind_to(cut.tokens)
         if left is not None and left < 1:  # No request can ask for none.
             cut = replace(cut, finish=LENGTH)
         elif self._steering:

@@ -232,7 +232,7 @@ class ResumableLeg(Leg):
         self._record.note_missing_end(True)
 
     def _pass_unread(self, event: bytes) -> bytes:
-        if self._splicer.translator or self._splicer.is_checked:
+        if not self.ends_stream or self._splicer.is_checked:
             raise MismatchError("the new stream has an unknown form", engine_refused=True)
         self._lose_track()
         return event

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 from proxy.apis.codec import LegContext, ResumableCodec
 from proxy.apis.failures import EngineError, Failure, FailureKind, MismatchError
@@ -31,7 +30,7 @@ from proxy.worker.stream.tokenizer import Tokenizer
 FIRST_LEG_WAIT, RESUME_WAIT = 2.0, 60.0
 QUESTION_TIMEOUT = 10.0
 QUESTION_RETRIES = 4
-MOST_LEGS_AT_ONCE = 16  # Each has a connection.
+MOST_LEGS_AT_ONCE, MOST_BYTES_AT_ONCE = 16, 16 * 1024 * 1024  # Each has a connection and a copy of the body.
 # What cannot be resumed at the most capable engine cannot be resumed anywhere.
 _BEST_ENGINE = Features(
     counts=True, returns_ids=True, chat_takes_ids=True, reasoning_tags=ReasoningTags("", "", 0)
@@ -97,7 +96,8 @@ class ResumableStream(Stream):
         if not has_output:
             return [await self._begin(backend)]
         engine, relays = await self._features(backend, RESUME_WAIT), []
-        for choice in islice(self._open_choices(), 0 if self._record.why_lost else MOST_LEGS_AT_ONCE):
+        most = min(MOST_LEGS_AT_ONCE, 1 + MOST_BYTES_AT_ONCE // len(self._request.request.body))
+        for choice in () if self._record.why_lost else self._open_choices()[:most]:
             if (relay := await self._resume(backend, engine, choice)) is None:
                 return []
             relays.append(relay)
